@@ -1,0 +1,1 @@
+"""The C and CUDA sources, compiled at first use."""
