@@ -1,0 +1,55 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+# CUDA 13 needs compute capability 7.5 and driver 580, so a V100 or an older driver gets CUDA 12.6.
+# To choose for yourself: make setup TORCH=cpu, cu126 or cu130.
+TORCH ?= $(shell nvidia-smi --query-gpu=compute_cap,driver_version --format=csv,noheader 2>/dev/null | awk -F, \
+	'/^[0-9]/ { cards++; if ($$1 + 0 < 7.5 || $$2 + 0 < 580) old++ } END { print (!cards ? "cpu" : old ? "cu126" : "cu130") }')
+# Linux without a card still gets CUDA 12's compiler, for the tests. macOS has none.
+EXTRAS = dev$(if $(filter Linux,$(shell uname)),$(CUDA_EXTRA))
+CUDA_EXTRA = ,$(if $(filter cu13%,$(TORCH)),cuda13,cuda12)
+# nbdev installs Quarto with sudo if it finds none, so it always runs with one on its path.
+WITH_QUARTO = $(if $(shell command -v quarto),,micromamba run -p $(CURDIR)/.venv/quarto)
+
+.PHONY: demo test lab docs export setup
+
+demo: $(READY)
+	$(BIN)/strata-nb run
+
+test: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/pytest
+
+lab: $(READY)
+	$(BIN)/jupyter lab nbs/00_tour.ipynb
+
+docs: $(READY) $(if $(WITH_QUARTO),.venv/quarto)
+	$(BIN)/python -c 'import plotly.offline as p; print(p.get_plotlyjs())' > nbs/plotly.min.js
+	PYTHONPATH=$(CURDIR)/nbs $(WITH_QUARTO) $(BIN)/nbdev-docs --n-workers 0
+	@echo "The site is in _docs/index.html"
+
+# After editing a notebook: format it, drop its outputs, and write its module.
+export: $(READY)
+	$(BIN)/ruff format
+	$(BIN)/nbdev-clean
+	$(BIN)/nbdev-export
+
+setup:
+	rm -f $(READY)
+	$(MAKE) $(READY)
+
+# pip finds the right build of torch only if it is set up with a source for it; uv knows where PyTorch keeps each.
+$(READY): settings.ini constraints.txt setup.py pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: set PYTHON=...")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -q '$(shell grep ^torch== constraints.txt)+$(TORCH)' 2>/dev/null || { $(BIN)/pip install -q uv && \
+		$(BIN)/uv pip install --python $(BIN)/python --torch-backend $(TORCH) --reinstall-package torch -c constraints.txt torch; }
+	$(BIN)/pip install -q -c constraints.txt -e '.[$(EXTRAS)]'
+	touch $@
+
+.venv/quarto: | $(READY)
+	@command -v micromamba >/dev/null || { echo "make docs needs quarto on the path, or micromamba to install it."; exit 1; }
+	micromamba create -y -q -p $(CURDIR)/$@ -c conda-forge quarto
