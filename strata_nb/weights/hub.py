@@ -65,6 +65,7 @@ def _converted(folder: Path, quant: str, name: str) -> Path:
 
 # %% ../../nbs/weights/06_hub.ipynb #c2c43f40
 def _download(repo: str, tag: str, quant: str) -> Path:
+    """The first shard of a pack, or else the folder of a checkpoint."""
     files = huggingface_hub.list_repo_files(repo)
     packs, weights = _packs(files), [file for file in files if file.endswith(".safetensors") and "/" not in file]
     if packs and (not weights or tag.upper() in map(str.upper, packs.values())):
@@ -72,11 +73,11 @@ def _download(repo: str, tag: str, quant: str) -> Path:
         return Path(huggingface_hub.snapshot_download(repo, allow_patterns=shard_names(first))) / first
     if not weights:
         raise FileError(f"{repo} has neither GGUF nor safetensors weights.")
-    quant = writable(tag or quant).name
+    writable(tag or quant)  # a bad format or an unsupported model is refused before the weights are fetched
     folder = Path(huggingface_hub.snapshot_download(repo, allow_patterns=["*.json", "*.jinja"]))
-    read_config(folder)  # refuse an unsupported model before its weights are fetched
+    read_config(folder)
     huggingface_hub.snapshot_download(repo, allow_patterns=weights)
-    return _converted(folder, quant, repo.partition("/")[2])
+    return folder
 
 
 def _from_hub(repo: str, tag: str, quant: str) -> Path:
@@ -89,8 +90,10 @@ def _from_hub(repo: str, tag: str, quant: str) -> Path:
         path = _download(repo, tag, quant)
     except StrataError:
         raise
-    except Exception as error:  # the hub's client passes on its HTTP library's errors, which share no base with its own
+    except Exception as error:  # the client's errors and its HTTP library's share no base
         raise FileError(f"{repo} is not a path here, and fetching it from huggingface.co failed: {error}") from error
+    if path.is_dir():
+        path = _converted(path, writable(tag or quant).name, repo.partition("/")[2])
     with atomic(note) as partial:
         partial.write_text(str(path.absolute()), encoding="utf-8")
     return path
