@@ -8,7 +8,7 @@ format:
     toc: true
     code-overflow: scroll
     grid:
-      body-width: 1050px # code is up to 120 columns wide
+      body-width: 1200px # code is up to 120 columns wide
 
 website:
   navbar:

@@ -19,5 +19,4 @@ website:
       - section: Lab
         contents: lab/*.ipynb
       - section: Appendix
-        contents:
-          - auto: ["*.ipynb", "!index.ipynb", "!00_tour.ipynb"]
+        contents: [cli.ipynb, errors.ipynb, files.ipynb]
