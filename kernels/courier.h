@@ -1,0 +1,31 @@
+// How a kernel gives the CPU pool a job and waits for it: two flags in mapped memory, and no driver call.
+// Without a GPU the job is simply the next step of the program, and there is nothing to wait for.
+#pragma once
+#include "kernel.h"
+
+// The whole block calls this, once it has written what the job needs.
+INLINE void post(Courier *courier, int job) {
+  fence_for_host();
+  SYNC();
+  if (GPU && THREAD == 0) {
+    courier->awaited = ++courier->tickets << 16 | job;
+    fresh(i64, &courier->mailbox->request) = courier->awaited;
+  }
+}
+
+INLINE void await_pool(Courier *courier) {
+#if GPU
+  i64 awaited = courier->awaited;
+  if (!awaited) return;
+  if (THREAD == 0) {
+    i64 began = clock_ns();
+    while (fresh(i64, &courier->mailbox->served) != awaited) {
+      if (clock_ns() - began < fresh(i64, &courier->patience_ns)) continue;
+      fresh(i64, &courier->mailbox->timed_out) = 1;
+      fresh(i64, &courier->patience_ns) = 0;  // the window is lost, so let it end at once
+      break;
+    }
+  }
+  SYNC();
+#endif
+}

@@ -1,0 +1,153 @@
+// A tile of weights times up to ROWS rows of activations.
+//
+// A row's columns are cut into `ways` runs that depend on the shape alone. Each run is one chain of explicit fmas
+// over exact integer products, and `total` adds the runs in order: so a CPU and a GPU agree to the bit.
+#pragma once
+#include "activations.h"
+#include "formats.h"
+
+#if GPU
+struct __align__(16) FloatBlock { float values[32]; };
+#else
+typedef struct { float values[32]; } FloatBlock;
+#endif
+
+// Which rows of x to multiply.
+typedef struct { const Activations *x; int count, index[ROWS]; } Rows;
+typedef float Sums[ROWS][32];
+
+#define EACH_ROW(r, count) UNROLL_NONE for (int r = 0; r < (ROWS == 1 ? 1 : count); r++)
+
+// Runs are made of segments: as many blocks as a GPU thread can hold in its registers.
+INLINE int segment_blocks(int type) { return type == F32 ? 1 : is_float(type) ? 2 : MAX(1, 128 / block_values(type)); }
+INLINE int input_bytes(int type) { return is_float(type) ? sizeof(FloatBlock) : block_values(type) / 32 * sizeof(Int8Block); }
+
+INLINE real add_group(real sum, const Group *w, const Int8Block *x) {
+  UNROLL for (int part = 0; part < 2; part++) {
+    if (part == w->parts) break;
+    int input_sum = x->sums[w->parts == 1 ? 2 : part];
+    word product = splat_word(-BIAS_LEFT(w->bias) * input_sum);
+    EIGHT(i) if (w->parts == 1 || i / 4 == part) product = dot4(product, w->q[i], x->q[i], w->bias);
+    sum = fused(w->scale[part] * x->scale, to_real(product), sum);
+    if (w->has_minimum) sum = fused(w->minimum[part], splat(x->scale * (float)-input_sum), sum);
+  }
+  return sum;
+}
+
+// Where each row's inputs for a block are: evenly spaced once a GPU has staged them, and anywhere on a CPU.
+typedef struct { const u8 *first; const u32 *offsets; int stride, count; } Inputs;
+INLINE const u8 *input_row(Inputs x, int r) { return x.first + (GPU ? r * x.stride : x.offsets[r]); }
+INLINE Inputs advance(Inputs x, int type, int blocks) { return x.first += blocks * input_bytes(type), x; }
+
+// Adds one block's products to `sums`, which point into a Sums. Each group is unpacked once for all rows.
+INLINE void add_block(int type, Packed block, Inputs x, real *sums) {
+  const int stride = sizeof(float[32]) / sizeof(real);
+  if (is_float(type)) {
+    EACH_ROW(r, x.count) {
+      const FloatBlock *in = (const FloatBlock *)input_row(x, r);
+      real chains[2] = {splat(0), splat(0)};
+      FOUR(i) EIGHT(j) chains[j % 2] = fused(unpack_float(type, block, 8 * i + j), splat(in->values[8 * i + j]), chains[j % 2]);
+      sums[r * stride] += chains[0] + chains[1];
+    }
+    return;
+  }
+  EIGHT(g) {
+    if (g == block_values(type) / 32) break;
+    Group weights = unpack(type, block, g);
+    EACH_ROW(r, x.count) sums[r * stride] = add_group(sums[r * stride], &weights, (const Int8Block *)input_row(x, r) + g);
+  }
+}
+
+#if GPU
+// Copies a segment's inputs into the warp's shared memory: one trip to the L2 cache, not one for each block and row.
+INLINE Inputs stage(Inputs x, int bytes) {
+#ifdef INPUTS_ARE_SHARED
+  return x;
+#else
+  SHARED uint4 staged[THREADS / WARP][ROWS][8 * sizeof(Int8Block) / 16];
+  SYNC_WARP();
+  if (16 * LANE < bytes) UNROLL for (int first = 0; first < ROWS; first += 4) {
+    uint4 held[4];
+    FOUR(i) if (first + i < ROWS && first + i < x.count) held[i] = ((const uint4 *)(x.first + x.offsets[first + i]))[LANE];
+    FOUR(i) if (first + i < ROWS && first + i < x.count) staged[THREAD / WARP][first + i][LANE] = held[i];
+  }
+  SYNC_WARP();
+  return Inputs{(const u8 *)staged[THREAD / WARP], 0, sizeof staged[0][0], x.count};
+#endif
+}
+
+// A lane takes a row of the tile. It asks for a whole segment before it waits for the activations to exist.
+INLINE void multiply_run(int type, const u8 *tile, int first, int end, Inputs x, Sums out) {
+  const int words = block_bytes(type) / 4, segment = segment_blocks(type);
+  real alone = 0, *sums = ROWS == 1 ? &alone : &out[0][LANE];
+  EACH_ROW(r, x.count) sums[32 * r] = 0;
+  for (int line = (first + segment) * block_bytes(type) / 4 + LANE; line < end * block_bytes(type) / 4; line += WARP)
+    prefetch_line(tile + 128 * line);
+  UNROLL_NONE for (int at = first; at < end; at += segment) {
+    word held[52], halves[4] = {0};
+    FOUR(b) if (b < segment && (b == 0 || at + b < end)) {
+      const u8 *block = tile + (at + b) * 32 * block_bytes(type);
+      UNROLL for (int i = 0; i < 52; i++) if (i < words) held[b * words + i] = stream_word(block + 128 * i + 4 * LANE);
+      if (block_bytes(type) % 4) halves[b] = stream_half(block + 128 * words + 2 * LANE);
+    }
+    WAIT();
+    Inputs staged = stage(advance(x, type, at), MIN(segment, end - at) * input_bytes(type));
+    FOUR(b) if (b < segment && (b == 0 || at + b < end)) add_block(type, Packed{held + b * words, 1, halves[b]}, advance(staged, type, b), sums);
+  }
+  if (ROWS == 1) out[0][LANE] = alone;
+}
+#else
+#define PREFETCH_BYTES 3072
+
+INLINE void multiply_run(int type, const u8 *tile, int first, int end, Inputs x, Sums out) {
+  const int words = block_bytes(type) / 4, parts = 32 / SIMD_ROWS, lines = CEIL(block_bytes(type), 2 * parts);
+  EACH_ROW(r, x.count) memset(out[r], 0, sizeof out[r]);
+  for (int at = first; at < end; at++) {
+    const u8 *block = tile + at * 32 * block_bytes(type);
+    UNROLL_NONE for (int part = 0; part < parts; part++) {
+      UNROLL for (int line = 0; line < lines; line++) __builtin_prefetch(block + PREFETCH_BYTES + 64 * (part * lines + line));
+      word half = block_bytes(type) % 4 ? load_halves(block + 128 * words + 2 * SIMD_ROWS * part) : splat_word(0);
+      real *sums = (real *)out[0] + part, alone = *sums;
+      add_block(type, (Packed){(const word *)block + part, parts, half}, advance(x, type, at), ROWS == 1 ? &alone : sums);
+      if (ROWS == 1) *sums = alone;
+    }
+  }
+}
+#endif
+
+INLINE void multiply_as(int type, const u8 *tile, int columns, int way, int ways, const Rows *rows, Sums out) {
+  int blocks = columns / block_values(type), row_bytes = rows->x->width / 32 * (input_bytes(type) * 32 / block_values(type));
+  int run = CEIL(CEIL(blocks, segment_blocks(type)), ways) * segment_blocks(type);
+  u32 offsets[ROWS];
+  UNROLL for (int r = 0; r < ROWS; r++) offsets[r] = (u32)rows->index[r] * row_bytes;
+  Inputs x = {is_float(type) ? (const u8 *)rows->x->values : (const u8 *)rows->x->blocks, offsets, row_bytes, ROWS == 1 ? 1 : rows->count};
+  multiply_run(type, tile, way * run, MIN(blocks, (way + 1) * run), x, out);
+}
+
+// One warp multiplies one run of a tile. TYPES lists the formats that this build is for.
+#if GPU
+INLINE
+#else
+static __attribute__((noinline))
+#endif
+void multiply(int type, const u8 *tile, int columns, int way, int ways, const Rows *rows, Sums out) {
+#define TYPE(name) case name: multiply_as(name, tile, columns, way, ways, rows, out); break;
+  switch (type) { TYPES }
+}
+
+// Adds the runs of one row of activations, for the 32 outputs that a warp OWNs.
+INLINE void total(Sums *runs, int ways, int r, float *out) {
+  OWN(j, i, 32) out[j] = runs[0][r][i];
+  for (int way = 1; way < ways; way++) OWN(j, i, 32) out[j] += runs[way][r][i];
+}
+
+INLINE Rows consecutive_rows(const Activations *x, int first, int count) {
+  Rows rows;
+  rows.x = x, rows.count = MIN(count, ROWS);
+  UNROLL for (int r = 0; r < ROWS; r++) rows.index[r] = first + r;
+  return rows;
+}
+
+INLINE const u8 *tile_of(const Matrix *matrix, u64 base, int tile) {
+  return (const u8 *)(base + matrix->address + (u64)tile * matrix->tile_bytes);
+}

@@ -1,0 +1,109 @@
+// The kernels' dialect on a GPU. cpu.h is its twin.
+#pragma once
+
+#define GPU 1
+#define INLINE static __device__ __forceinline__
+#define TABLE static __device__ const
+#define SHARED __shared__ __align__(16)
+#define UNROLL _Pragma("unroll")
+#define UNROLL_NONE _Pragma("unroll 1")
+#define UNROLL_SOME _Pragma("unroll 8")
+#define INFINITY __int_as_float(0x7f800000)
+
+#ifndef BLOCKS_PER_SM
+#define BLOCKS_PER_SM 1
+#endif
+#define THREADS BLOCK_THREADS
+#define THREAD ((int)threadIdx.x)
+#define BLOCK ((int)blockIdx.x)
+#define WARP 32
+#define SYNC() __syncthreads()
+#define SYNC_WARP() __syncwarp()
+#define TASKS(task, n) for (int task = BLOCK; task < (n); task += gridDim.x, SYNC())
+
+#include <ptx.h>
+
+// The last WAIT keeps a kernel with nothing to do from finishing before its predecessor.
+#define KERNEL(name, Args)                                                                                      \
+  INLINE void name##_body(const Args *a);                                                                       \
+  extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) name(const __grid_constant__ Args args) { \
+    START_NEXT_KERNEL();                                                                                        \
+    name##_body(&args);                                                                                         \
+    WAIT();                                                                                                     \
+  }                                                                                                             \
+  INLINE void name##_body(const Args *a)
+
+INLINE u32 float_bits(float x) { return __float_as_uint(x); }
+INLINE float bits_float(u32 x) { return __uint_as_float(x); }
+
+#define BUTTERFLY(x, combined) \
+  UNROLL for (int step = 16; step; step /= 2) { auto other = __shfl_xor_sync(~0u, x, step); x = combined; } \
+  return x
+INLINE float warp_sum(float x) { BUTTERFLY(x, x + other); }
+#if __CUDA_ARCH__ >= 800
+INLINE u32 warp_max(u32 x) { return __reduce_max_sync(~0u, x); }
+INLINE int warp_count(int x) { return __reduce_add_sync(~0u, x); }
+#else
+INLINE u32 warp_max(u32 x) { BUTTERFLY(x, max(x, other)); }
+INLINE int warp_count(int x) { BUTTERFLY(x, x + other); }
+#endif
+
+// Gives lane w what warp w holds, and the other lanes zero.
+template <class T> INLINE T across_warps(T x) {
+  __shared__ T held[32];
+  SYNC();
+  if (THREAD % 32 == 31) held[THREAD / 32] = x;
+  SYNC();
+  return THREAD % 32 < THREADS / 32 ? held[THREAD % 32] : 0;
+}
+INLINE float block_sum(float x) { return warp_sum(across_warps(warp_sum(x))); }
+INLINE u32 block_max(u32 x) { return warp_max(across_warps(warp_max(x))); }
+
+// The sum of x over the threads before this one.
+INLINE u32 block_prefix(u32 x) {
+  u32 sum = x;
+  UNROLL for (int step = 1; step < 32; step *= 2) {
+    u32 earlier = __shfl_up_sync(~0u, sum, step);
+    if (THREAD % 32 >= step) sum += earlier;
+  }
+  u32 of_warp = across_warps(sum);
+  return sum - x + warp_count(THREAD % 32 < THREAD / 32 ? of_warp : 0);
+}
+
+#define fetch_add(counter, n) atomicAdd(counter, n)
+#define fresh(type, address) (*(volatile type *)(address))  // past the caches: the host may have written it
+#define fence_for_host() __threadfence_system()
+
+// Loads come in batches, so that enough of them are in flight to fill the link.
+INLINE void block_copy(void *to, const void *from, int bytes) {
+  for (int i = THREAD; i < bytes / 16; i += 4 * THREADS) {
+    uint4 held[4];
+    UNROLL for (int j = 0; j < 4; j++)
+      if (i + j * THREADS < bytes / 16) held[j] = __ldcv((const uint4 *)from + i + j * THREADS);
+    UNROLL for (int j = 0; j < 4; j++)
+      if (i + j * THREADS < bytes / 16) ((uint4 *)to)[i + j * THREADS] = held[j];
+  }
+}
+
+// ---- One row of a tile per thread (simd.h is the twin of this part)
+
+typedef u32 word;
+typedef float real;
+
+INLINE real splat(float x) { return x; }
+INLINE word splat_word(u32 x) { return x; }
+INLINE real to_real(word x) { return (float)(int)x; }
+INLINE real bits_real(word x) { return bits_float(x); }
+INLINE real half_real(word x) { return from_half((u16)x); }
+INLINE real fused(real x, real y, real z) { return fmaf(x, y, z); }
+INLINE word gather(const u32 *table, word index) { return __ldg(table + index); }
+
+INLINE void look_up_nibbles(word x, u32 t0, u32 t1, u32 t2, u32 t3, word *low, word *high) {
+  u32 entry = x & 0x77777777, half = (x >> 1 & 0x44444444) | 0x32103210;
+  u32 first = permute(permute(t0, t1, entry), permute(t2, t3, entry), half);
+  u32 second = permute(permute(t0, t1, entry >> 16), permute(t2, t3, entry >> 16), half >> 16);
+  *low = permute(first, second, 0x6420);
+  *high = permute(first, second, 0x7531);
+}
+
+#define BIAS_LEFT(bias) (bias)

@@ -1,0 +1,74 @@
+// Normalises and rotates a row's heads, and stores its keys and values. Constants: see attention.h.
+#define BLOCK_THREADS 1024
+#include "attention.h"
+
+#define HISTORY 16  // the indexer's raw keys, by position, until their block is whole
+
+// A warp computes rope(rms(x)) into the slots that it OWNs. With no `norm`, it only rotates.
+INLINE void rotate(const AttentionArgs *a, const float *x, const float *norm, int dim, int position, float *out) {
+  const float *cosines = a->rope + (i64)position * ROPE, *sines = cosines + ROPE / 2;
+  float squares = 0;
+  OWN(j, i, dim) squares += x[i] * x[i];
+  float inverse = norm ? inverse_rms(warp_sum(squares), dim, a->eps) : 1.0f;
+  OWN(j, i, dim) {
+    out[j] = x[i] * inverse * (norm ? norm[i] : 1.0f);
+    if (i >= ROPE) continue;
+    int pair = ROPE_NEIGHBOURS ? i / 2 : i % (ROPE / 2), other = ROPE_NEIGHBOURS ? i ^ 1 : (i + ROPE / 2) % ROPE;
+    float turned = x[other] * inverse * (norm ? norm[other] : 1.0f) * sines[pair];
+    out[j] = fmaf(out[j], cosines[pair], i < other ? -turned : turned);
+  }
+}
+
+INLINE void store_halves(u16 *cache, const float *values) {
+  OWN(j, i, HEAD) cache[i] = to_half(MAX(-65504.0f, MIN(65504.0f, values[j])));
+}
+
+// A row that ends a block pools its keys. Only the first such row reads the history, so that row also rewrites it.
+INLINE void pool_index_keys(const AttentionArgs *a, int row, float *mean) {
+  int start = a->window->position, rows = a->window->rows, position = start + row;
+  if ((position + 1) % RATIO == 0) {
+    float key[SLOTS(INDEX_DIM)] = {0};
+    UNROLL for (int back = 0; back < RATIO; back++) {
+      const float *raw = back <= row ? row_of(a->index_k, row - back) : a->index_history + (position - back) % HISTORY * INDEX_DIM;
+      OWN(j, i, INDEX_DIM) key[j] += raw[i];
+    }
+    OWN(j, i, INDEX_DIM) mean[i] = key[j] / RATIO;
+    SYNC_WARP();
+    rotate(a, mean, a->index_k_norm, INDEX_DIM, position + 1 - RATIO, key);
+    OWN(j, i, INDEX_DIM) a->index_keys[(i64)(position / RATIO) * INDEX_DIM + i] = key[j];
+  }
+  if (row != MIN(rows - 1, RATIO - 1 - start % RATIO)) return;
+  for (int kept = MAX(0, rows - HISTORY); kept < rows; kept++)
+    OWN(j, i, INDEX_DIM) a->index_history[(start + kept) % HISTORY * INDEX_DIM + i] = row_of(a->index_k, kept)[i];
+}
+
+// A task is one row, and a warp takes one head of it.
+KERNEL(prepare_heads, AttentionArgs) {
+  SHARED float mean[INDEX_DIM];
+  int heads = a->kv_heads * GROUP, start = a->window->position;
+  TASKS(row, a->window->rows) {
+    int position = start + row;
+    PREFETCH(a->rope + (i64)position * ROPE, 4 * ROPE);
+    WAIT();
+    WARPS(item, heads + a->kv_heads + (INDEX_HEADS ? INDEX_HEADS + 1 : 0)) {
+      float x[SLOTS(MAX(HEAD, INDEX_DIM))];
+      int kv_head = item - heads, index_head = kv_head - a->kv_heads;
+      if (item < heads) {
+        rotate(a, row_of(a->q, row) + item * HEAD * (1 + GATED), a->q_norm, HEAD, position, x);
+        OWN(j, i, HEAD) a->queries[((i64)row * heads + item) * HEAD + i] = x[j] * a->scale;
+      } else if (kv_head < a->kv_heads) {
+        i64 cell = ((i64)kv_head * a->context + position) * HEAD;
+        float value[SLOTS(HEAD)];
+        OWN(j, i, HEAD) value[j] = row_of(a->v, row)[kv_head * HEAD + i];
+        rotate(a, row_of(a->k, row) + kv_head * HEAD, a->k_norm, HEAD, position, x);
+        store_halves(a->keys + cell, x);
+        store_halves(a->values + cell, value);
+      } else if (index_head < INDEX_HEADS) {
+        rotate(a, row_of(a->index_q, row) + index_head * INDEX_DIM, a->index_q_norm, INDEX_DIM, position, x);
+        OWN(j, i, INDEX_DIM) a->index_queries[((i64)row * INDEX_HEADS + index_head) * INDEX_DIM + i] = x[j];
+      } else {
+        pool_index_keys(a, row, mean);
+      }
+    }
+  }
+}

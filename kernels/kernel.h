@@ -1,0 +1,45 @@
+// Every .cu file compiles both as CUDA and as C, through the few loops and reductions named here.
+//
+//   TASKS  shares work among blocks (on a CPU, among the pool's threads)
+//   EACH   shares a loop among a block's threads, WARPS among its warps, LANES among a warp's lanes
+//   OWN    is LANES for values kept in registers: element i is this lane's slot j
+//
+// A file sets BLOCK_THREADS before it includes this one.
+#pragma once
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef long long i64;
+
+#include "args.h"
+#ifdef __CUDACC__
+#include "gpu.h"
+#else
+#include "cpu.h"
+#endif
+
+#define CEIL(n, step) (((n) + (step) - 1) / (step))
+#define MIN(x, y) ((x) < (y) ? (x) : (y))
+#define MAX(x, y) ((x) > (y) ? (x) : (y))
+#define LANE (THREAD % WARP)
+#define EACH(i, n) for (int i = THREAD; i < (n); i += THREADS)
+#define WARPS(i, n) for (int i = THREAD / WARP; i < (n); i += THREADS / WARP)
+#define LANES(i, n) for (int i = LANE; i < (n); i += WARP)
+#define SLOTS(n) CEIL(n, WARP)
+#if GPU
+#define OWN(j, i, n) UNROLL for (int j = 0, i = LANE; j < SLOTS(n); j++, i += WARP)
+#else
+#define OWN(j, i, n) for (int j = 0, i = 0; j < (n); j++, i++)
+#endif
+// Gives each thread one unbroken run of 0..n, in the order of the threads.
+#define RUN(i, n) for (int i = THREAD * CEIL(n, THREADS); i < MIN(n, (THREAD + 1) * CEIL(n, THREADS)); i++)
+
+#define PREFETCH(address, bytes) EACH(line_, CEIL(bytes, 128)) prefetch_line((const u8 *)(address) + 128 * line_)
+
+INLINE const float *row_of(Columns columns, int row) { return columns.values + (i64)row * columns.stride; }
+
+// A float as an integer that sorts the same way, and back.
+INLINE u32 sortable(float x) { return float_bits(x) ^ ((u32)((int)float_bits(x) >> 31) | 0x80000000); }
+INLINE float unsorted(u32 key) { return bits_float(key ^ ((u32)((int)~key >> 31) | 0x80000000)); }

@@ -1,0 +1,30 @@
+// Several matrices, each in its own format, times the same activations. Constants: ROWS, TYPES.
+#define BLOCK_THREADS 320
+#define BLOCKS_PER_SM 2
+#include "dot.h"
+
+#define MAX_WAYS 10
+
+// A task is one tile for one group of rows. A short, wide product is also split over tasks; its reader adds the parts.
+KERNEL(matmul, MatmulArgs) {
+  SHARED Sums runs[MAX_WAYS];
+  int count = ROWS == 1 ? 1 : *a->rows, first = ROWS > 1 && a->first_row ? *a->first_row : 0;
+  int groups = CEIL(count, ROWS);
+  TASKS(task, a->tiles * a->splits * groups) {
+    int row = task % groups * ROWS, split = task / groups % a->splits, tile = task / groups / a->splits;
+    const Matrix *matrix = a->matrices;
+    int own_tile = tile;
+    while (own_tile >= matrix->tiles) own_tile -= matrix++->tiles;
+    Rows rows = consecutive_rows(&a->x, first + row, count - row);
+    WARPS(way, a->ways) {
+      multiply(matrix->type, tile_of(matrix, 0, own_tile), a->x.width, split * a->ways + way, a->splits * a->ways, &rows, runs[way]);
+    }
+    WAIT();
+    SYNC();
+    WARPS(r, rows.count) {
+      float sums[SLOTS(32)], *out = a->out + (((i64)(row + r) * a->splits + split) * a->tiles + tile) * 32;
+      total(runs, a->ways, r, sums);
+      OWN(j, i, 32) out[i] = sums[j];
+    }
+  }
+}

@@ -1,0 +1,78 @@
+// Draws the next token: penalties, temperature, top-k, top-p, min-p, then Gumbel-max. Constants: VOCAB.
+#define BLOCK_THREADS 1024
+#include "select.h"
+
+#define SLICES CEIL(VOCAB, SLICE)
+#define SLICES_A_TASK 8
+
+// Noise that depends on (seed, position, token) alone, so the way a token was reached cannot change the draw.
+INLINE u64 scramble(u64 x) {
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ull;
+  x = (x ^ x >> 27) * 0x94d049bb133111ebull;
+  return x ^ x >> 31;
+}
+
+INLINE float gumbel(u64 seed, int position, int token) {
+  u64 bits = scramble(scramble(seed + 0x9e3779b97f4a7c15ull) ^ ((u64)position << 32 | (u32)token));
+  float uniform = ((float)(u32)(bits >> 32) + 0.5f) * 2.3283062e-10f;  // just under 2^-32, to stay below 1
+  return -logf(-log1pf(-uniform));
+}
+
+KERNEL(score_tokens, SampleArgs) {
+  SamplingArgs how = a->window->sampling;
+  float warmth = how.temperature > 0 ? how.temperature : 1.0f;
+  WAIT();
+  TASKS(task, a->window->sample * CEIL(SLICES, SLICES_A_TASK)) WARPS(item, MIN(SLICES_A_TASK, SLICES - task * SLICES_A_TASK)) {
+    int slice = task * SLICES_A_TASK + item, seen[SLOTS(SLICE)];
+    float scores[SLOTS(SLICE)];
+    u32 largest = 0;
+    OWN(j, i, SLICE) scores[j] = a->logits[MIN(slice * SLICE + i, VOCAB - 1)] / a->logit_scale, seen[j] = a->seen[MIN(slice * SLICE + i, VOCAB - 1)];
+    OWN(j, i, SLICE) if (seen[j]) {
+      scores[j] = scores[j] > 0 ? scores[j] / how.repetition_penalty : scores[j] * how.repetition_penalty;
+      scores[j] -= (seen[j] > 1) * how.presence_penalty + seen[j] / 2 * how.frequency_penalty;
+    }
+    OWN(j, i, SLICE) a->scores[slice * SLICE + i] = scores[j] /= warmth;
+    OWN(j, i, SLICE) largest = MAX(largest, sortable(scores[j]));
+    largest = warp_max(largest);
+    if (LANE == 0) a->peaks[slice] = unsorted(largest);
+  }
+}
+
+// Raises the list's floor to where the filters cut it.
+INLINE void filter(Candidates *list, const SamplingArgs *how, float peak) {
+  u32 ties;
+  if (how->top_k > 0) {
+    Candidates peaks = {list->peaks, 0, SLICES, -INFINITY};
+    list->floor = cut_at(peaks, how->top_k, 0, 0, &ties);  // k slices reach this, so k tokens do
+    list->floor = cut_at(*list, how->top_k, 0, 0, &ties);
+  }
+  if (how->top_p < 1) {
+    float sum = 0;
+    CANDIDATES(token, score, *list) sum += exponential(score - peak); END_CANDIDATES
+    const float whole = 2147483648.0f;  // integer weights add up the same in any order
+    list->floor = cut_at(*list, MAX(1u, (u32)(how->top_p * whole)), whole / block_sum(sum), peak, &ties);
+  }
+  if (how->min_p > 0) list->floor = MAX(list->floor, peak + logf(how->min_p));
+}
+
+KERNEL(draw_token, SampleArgs) {
+  SHARED float peaks[SLICES];
+  SamplingArgs how = a->window->sampling;
+  int position = a->window->position + a->window->rows;
+  WAIT();
+  TASKS(task, a->window->sample) {
+    u32 best = 0, from_end = 1;
+    EACH(slice, SLICES) peaks[slice] = a->peaks[slice], best = MAX(best, sortable(peaks[slice]));
+    float peak = unsorted(block_max(best));
+    Candidates list = {a->scores, peaks, VOCAB, how.temperature > 0 ? -INFINITY : peak};
+    if (how.temperature > 0) filter(&list, &how, peak);
+    best = 0;
+    CANDIDATES(token, score, list) {
+      u32 key = sortable(how.temperature > 0 ? score - peak + gumbel(how.seed, position, token) : score);
+      if (key > best) best = key, from_end = VOCAB - token;
+    } END_CANDIDATES
+    u32 winner = block_max(best);
+    int token = VOCAB - block_max(best == winner ? from_end : 0u);
+    if (THREAD == 0) a->tokens[position] = token, a->seen[token] += 2;
+  }
+}

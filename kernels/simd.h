@@ -1,0 +1,95 @@
+// Several rows of a tile per vector: AVX-512 VNNI, AVX2, or whatever the compiler makes of plain vectors.
+#pragma once
+#include "kernel.h"
+
+#ifndef SIMD_ROWS
+#if defined(__AVX512VNNI__) && defined(__AVX512BW__)
+#define SIMD_ROWS 16
+#elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+#define SIMD_ROWS 8
+#else
+#define SIMD_ROWS 4
+#endif
+#endif
+
+#define VECTOR(type, name, bytes) typedef type name __attribute__((vector_size(bytes * SIMD_ROWS), aligned(2), may_alias))
+VECTOR(u32, word, 4);
+VECTOR(int, signed_word, 4);
+VECTOR(float, real, 4);
+VECTOR(u16, half_word, 2);
+
+INLINE real splat(float x) { return x - (real){0}; }
+INLINE word splat_word(u32 x) { return x + (word){0}; }
+INLINE real to_real(word x) { return __builtin_convertvector((signed_word)x, real); }
+INLINE real bits_real(word x) { return (real)x; }
+
+#if SIMD_ROWS == 16
+#include <immintrin.h>
+
+INLINE word load_halves(const u8 *address) { return (word)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)address)); }
+INLINE real half_real(word x) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)x)); }
+INLINE real fused(real x, real y, real z) { return _mm512_fmadd_ps(x, y, z); }
+INLINE word gather(const u32 *table, word index) { return (word)_mm512_i32gather_epi32((__m512i)index, table, 4); }
+INLINE word look_up_bytes(word x, u32 t0, u32 t1, u32 t2, u32 t3) {
+  return (word)_mm512_shuffle_epi8(_mm512_set4_epi32(t3, t2, t1, t0), (__m512i)x);
+}
+
+#define BIAS_LEFT(bias) (bias)
+INLINE word dot4(word sum, word q, int x, int bias) {
+  return (word)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)q, _mm512_set1_epi32(x));
+}
+
+#elif SIMD_ROWS == 8
+#include <immintrin.h>
+
+INLINE word load_halves(const u8 *address) { return (word)_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)address)); }
+INLINE real half_real(word x) {
+  __m256i low = (__m256i)(x & 0xffff);
+  return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
+}
+INLINE real fused(real x, real y, real z) { return _mm256_fmadd_ps(x, y, z); }
+INLINE word gather(const u32 *table, word index) { return (word)_mm256_i32gather_epi32((const int *)table, (__m256i)index, 4); }
+INLINE word look_up_bytes(word x, u32 t0, u32 t1, u32 t2, u32 t3) {
+  return (word)_mm256_shuffle_epi8(_mm256_setr_epi32(t0, t1, t2, t3, t0, t1, t2, t3), (__m256i)x);
+}
+
+// Pairs of products saturate at 16 bits, so full-range weights shed their bias and hand their sign to x.
+#define BIAS_LEFT(bias) ((bias) == 128 ? 0 : (bias))
+INLINE word dot4(word sum, word q, int x, int bias) {
+  __m256i weights = (__m256i)q, inputs = _mm256_set1_epi32(x);
+  if (bias == 128) {
+    weights = (__m256i)(q ^ 0x80808080);
+    inputs = _mm256_sign_epi8(inputs, weights);
+    weights = _mm256_abs_epi8(weights);
+  }
+  return sum + (word)_mm256_madd_epi16(_mm256_maddubs_epi16(weights, inputs), _mm256_set1_epi16(1));
+}
+
+#else
+
+// Without the instructions to make it pay, unrolling only makes the compiler take minutes.
+#undef UNROLL
+#define UNROLL
+#define BY_ROW(type, value) type out; for (int i = 0; i < SIMD_ROWS; i++) out[i] = value; return out
+INLINE word load_halves(const u8 *address) { return __builtin_convertvector(*(const half_word *)address, word); }
+INLINE real half_real(word x) { BY_ROW(real, from_half(x[i])); }
+INLINE real fused(real x, real y, real z) { BY_ROW(real, fmaf(x[i], y[i], z[i])); }
+INLINE word gather(const u32 *table, word index) { BY_ROW(word, table[index[i]]); }
+static word look_up_bytes(word x, u32 t0, u32 t1, u32 t2, u32 t3) {
+  const u32 table[4] = {t0, t1, t2, t3};
+  for (int i = 0; i < 4 * SIMD_ROWS; i++) ((u8 *)&x)[i] = ((const u8 *)table)[((u8 *)&x)[i]];
+  return x;
+}
+
+#define BIAS_LEFT(bias) (bias)
+static word dot4(word sum, word q, int x, int bias) {
+  for (int shift = 0; shift < 32; shift += 8) sum += (q >> shift & 255) * (u32)(signed char)(x >> shift);
+  return sum;
+}
+#endif
+
+// Looks up the low and the high nibble of every byte in a table of 16 bytes.
+INLINE void look_up_nibbles(word x, u32 t0, u32 t1, u32 t2, u32 t3, word *low, word *high) {
+  *low = look_up_bytes(x & 0x0f0f0f0f, t0, t1, t2, t3);
+  *high = look_up_bytes(x >> 4 & 0x0f0f0f0f, t0, t1, t2, t3);
+}

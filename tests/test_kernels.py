@@ -1,0 +1,120 @@
+"""Every format in every kernel variant, against gguf's dequantiser."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from devices import CUDA, make_device, row_errors, x86
+
+from strata_nb.decode.windows import Recording
+from strata_nb.experts.cache import Cache
+from strata_nb.experts.policies import Lru
+from strata_nb.experts.share import job_list, run_experts, scratch_bytes
+from strata_nb.experts.store import Store, random_experts
+from strata_nb.model.config import RandomWeights, small_config
+from strata_nb.model.transformer import Transformer
+from strata_nb.ops.compile import KERNELS, compile_cuda
+from strata_nb.ops.device import Tally, compile_all, standalone
+from strata_nb.ops.products import floats, project, random_matrix, receive
+from strata_nb.weights.formats import FORMATS, dequantize
+
+VARIANTS = ["cpu", pytest.param("avx2", marks=x86), "portable", "emulated", CUDA]
+
+
+def widths(format):
+    return [640, 2560] if FORMATS[format].block < 256 else [768, 2560]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_row_reader_equals_gguf(format):
+    for columns in widths(format):
+        matrix = random_matrix(format, 40, columns)
+        assert np.array_equal(floats(matrix), dequantize(matrix.data, matrix.format))
+
+
+def as_mapped(device, name, values):
+    return device.mapped(name, *values.shape).copy_(values)
+
+
+@cache
+def products(variant, rows):
+    """Each format's products with whole numbers that int8 holds exactly, from one program."""
+    device, found = make_device(variant), {}
+    program, generator = standalone(device, rows), torch.Generator().manual_seed(rows)
+    for format in FORMATS:
+        for columns in widths(format):
+            x = torch.randint(-127, 128, (rows, columns), generator=generator).float()
+            x[:, 5::32] = 127
+            matrix = random_matrix(format, 33 + len(found) * 32, columns)  # a size of its own gives a buffer of its own
+            (out,) = project(program, receive(program, "x", as_mapped(device, (format, columns), x)), [matrix], True)
+            found[format, columns] = x, matrix, out
+    device.build(program)()
+    found = {key: (x, matrix, out.values[:rows].sum(1).cpu()) for key, (x, matrix, out) in found.items()}
+    device.close()
+    return found
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_product_equals_gguf(variant, rows, format):
+    for columns in widths(format):
+        x, matrix, found = products(variant, rows)[format, columns]
+        expected = x.double() @ torch.from_numpy(dequantize(matrix.data, matrix.format)).double().T
+        assert (found[:, : len(matrix.data)] - expected).abs().max() < 1e-5 * expected.std()
+
+
+@cache
+def expert_outputs(variant, rows):
+    """One expert of each format, which a GPU first copies from the store."""
+    device = make_device(variant)
+    layers = [random_experts(2, 2560, widths(name)[0], name, name) for name in FORMATS]
+    store, program = Store(layers), standalone(device, rows)
+    store.fill(device)
+    inputs = torch.randn(5, 2560, generator=torch.Generator().manual_seed(0))[:rows]
+    inputs[:, :64] *= torch.tensor([0, 1e-39]).repeat_interleave(32)  # an empty block, and a subnormal one
+    x, outputs = receive(program, "x", as_mapped(device, "x", inputs)), {}
+    scratch = device.buffer("scratch", 3, scratch_bytes(layers), dtype=torch.uint8)
+    for index, (name, layer) in enumerate(zip(FORMATS, layers, strict=True)):
+        work = job_list(device, 1 + index, 8, mapped=False)
+        work.count[0], work.pairs[:] = 1, torch.arange(8)
+        work.jobs[0] = torch.tensor([0, store.device_address + int(store.starts[2 * index + 1]), rows << 32, 0])
+        outputs[name] = device.buffer(name, 8, 1, 2560)
+        run_experts(program, work, [layer], x, outputs[name], scratch)
+    device.build(program)()
+    found = {name: (inputs, layer, outputs[name][:rows, 0].cpu()) for name, layer in zip(FORMATS, layers, strict=True)}
+    device.close()
+    return found
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_expert_is_close_to_floats(format):
+    x, layer, found = expert_outputs("cpu", 5)[format]
+    gate, up, down = (torch.from_numpy(dequantize(tensor.data[1], tensor.format)) for tensor in layer)
+    expected = (torch.nn.functional.silu(x @ gate.T) * (x @ up.T)) @ down.T
+    assert row_errors(found, expected).max() < (1e-5 if layer.up.format.block == 1 else 0.02)
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_expert_has_the_same_bits_everywhere(variant, rows):
+    here, on_cpu = expert_outputs(variant, rows), expert_outputs("cpu", 5)
+    assert [name for name in FORMATS if not torch.equal(here[name][2], on_cpu[name][2][:rows])] == []
+
+
+@pytest.mark.parametrize("architecture", [70, 86, 90])
+def test_every_cuda_source_compiles(architecture):
+    from cuda.bindings import nvrtc
+
+    if architecture not in nvrtc.nvrtcGetSupportedArchs()[1]:
+        pytest.skip("this NVRTC is too new for that card")
+    formats = tuple(FORMATS) if architecture == 70 else ("BF16", "Q4_K", "IQ3_S")
+    model = Transformer(small_config(), RandomWeights({}, formats=formats))
+    experts = Cache(Store([moe.routed for moe in model.moes]), Lru(), 3)
+    device = make_device("emulated")
+    recording = Recording(model, experts, Tally(device, 8), context=64)
+    launches = recording.program(1).launches + recording.program(8).launches
+    assert {launch.file for launch in launches} == {path.name for path in KERNELS.glob("*.cu")}
+    codes = compile_all(launches, lambda file, constants: compile_cuda(file, constants, architecture))
+    assert all(launch.kernel.encode() in code for launch, code in zip(launches, codes, strict=True))
