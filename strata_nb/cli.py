@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['parser', 'positive', 'main']
 
-# %% ../nbs/cli.ipynb #7d4466d5
+# %% ../nbs/cli.ipynb #50aea67d
 import argparse
 import json
 import sys
@@ -19,7 +19,7 @@ from .engine.settings import Settings, whole
 from .errors import PromptError, StrataError
 from .lab.bench import bench, save
 
-# %% ../nbs/cli.ipynb #8e920f8e
+# %% ../nbs/cli.ipynb #7c4570b2
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser("strata-nb", description="Run mixture-of-experts models far larger than the GPU.")
     commands = top.add_subparsers(dest="command", required=True)
@@ -45,7 +45,7 @@ def parser() -> argparse.ArgumentParser:
 def positive(text: str) -> int:
     return whole(1)(text)
 
-# %% ../nbs/cli.ipynb #4737f0c6
+# %% ../nbs/cli.ipynb #aeab0064
 def _run(prompt: str, prompt_file: Path | None = None, **arguments: Any) -> None:
     if prompt_file:
         try:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['cache_dir', 'atomic']
 
-# %% ../nbs/files.ipynb #2cc3dc95
+# %% ../nbs/files.ipynb #ed9f4b8f
 import os
 import uuid
 from collections.abc import Iterator
@@ -14,14 +14,14 @@ from pathlib import Path
 
 import platformdirs
 
-# %% ../nbs/files.ipynb #4ad51815
+# %% ../nbs/files.ipynb #ccb6b8b4
 def cache_dir() -> Path:
     """The cache folder, created if need be: `$STRATA_NB_CACHE`, or else the platform's own place."""
     folder = Path(os.environ.get("STRATA_NB_CACHE") or platformdirs.user_cache_dir("strata_nb")).expanduser()
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
-# %% ../nbs/files.ipynb #9d48ae1f
+# %% ../nbs/files.ipynb #80ca9a9e
 @contextmanager
 def atomic(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a temporary path to write to, which replaces `path` if the block ends without an error."""

@@ -70,6 +70,9 @@ def test_a_driver_that_will_not_pin(device, small, monkeypatch):
     with load_on(device, small, context=64, expert_cache=9) as engine:
         expected = engine.generate(range(12), **options).tokens
         monkeypatch.setattr(type(engine.device), "pin", lambda *_: None)
-    with pytest.warns(UserWarning, match="refused to pin"), load_on(device, small, context=64, expert_cache=9) as engine:
+    with (
+        pytest.warns(UserWarning, match="refused to pin"),
+        load_on(device, small, context=64, expert_cache=9) as engine,
+    ):
         reply = engine.generate(range(12), **options)
     assert reply.tokens == expected and reply.stats.pcie_share == 0 and reply.stats.cpu_share > 0

@@ -5,21 +5,21 @@
 # %% auto #0
 __all__ = ['draw_tokens', 'Generation']
 
-# %% ../../nbs/decode/03_generation.ipynb #4c755dab
+# %% ../../nbs/decode/03_generation.ipynb #e0a5ce22
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+
 from .reply import Reply, StopStrings
 from .sampling import Sampling
 from .windows import Windows
 from ..experts.cache import HIT
-
 from ..weights.tokenizer import Tokenizer
 
-# %% ../../nbs/decode/03_generation.ipynb #09f081db
+# %% ../../nbs/decode/03_generation.ipynb #42b797c9
 def draw_tokens(windows: Windows, prompt: Sequence[int], sampling: Sampling, count: int) -> Iterator[int | None]:
     """Yield None after each chunk of the prompt but the last, and then `count` new tokens."""
     length, chunk, seen = len(prompt), windows.device.capacity, windows.recording.seen
@@ -39,7 +39,7 @@ def draw_tokens(windows: Windows, prompt: Sequence[int], sampling: Sampling, cou
             windows.collect()
         yield int(windows.tokens[length + index])
 
-# %% ../../nbs/decode/03_generation.ipynb #24559041
+# %% ../../nbs/decode/03_generation.ipynb #093f57ae
 @dataclass
 class Generation:
     """One request, and its reply so far."""

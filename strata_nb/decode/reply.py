@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['StopStrings', 'Stats', 'Reply']
 
-# %% ../../nbs/decode/02_reply.ipynb #33d28090
+# %% ../../nbs/decode/02_reply.ipynb #4a1beadf
 import html
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ..errors import SettingError
 
-# %% ../../nbs/decode/02_reply.ipynb #e11495f8
+# %% ../../nbs/decode/02_reply.ipynb #cea6e55a
 class StopStrings:
     """Passes text through until one of the strings appears."""
 
@@ -36,7 +36,7 @@ class StopStrings:
         self.held = text[safe:]
         return text[:safe]
 
-# %% ../../nbs/decode/02_reply.ipynb #393869d2
+# %% ../../nbs/decode/02_reply.ipynb #093f57ae
 @dataclass
 class Stats:
     """What one reply cost, measured."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PATIENCE_SECONDS', 'Recording', 'Windows']
 
-# %% ../../nbs/decode/01_windows.ipynb #5d45a60e
+# %% ../../nbs/decode/01_windows.ipynb #e0a5ce22
 import time
 from collections import deque
 from collections.abc import Callable
@@ -14,7 +14,9 @@ from typing import Any
 
 import numpy as np
 import torch
+
 from .sampling import Sampling, record_sampler
+from ..errors import DeviceError
 from ..experts.cache import RESIDENT, Cache
 from ..model.moe import Placement
 from ..model.transformer import Transformer
@@ -22,9 +24,7 @@ from ..ops.compile import ffi
 from ..ops.device import WINDOW_ROWS, Device, Program, standalone
 from ..ops.products import courier
 
-from ..errors import DeviceError
-
-# %% ../../nbs/decode/01_windows.ipynb #94cc6720
+# %% ../../nbs/decode/01_windows.ipynb #ca16e730
 _WINDOW_WORDS = ffi.sizeof("Window") // 4
 
 
@@ -61,7 +61,7 @@ class Recording:
         program.launch("window.cu", "close_window", 1, {}, courier=courier(device), **args)
         return program
 
-# %% ../../nbs/decode/01_windows.ipynb #8105992b
+# %% ../../nbs/decode/01_windows.ipynb #97214e70
 PATIENCE_SECONDS = 120
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Messages', 'Prompt', 'open_device', 'Stream', 'Engine', 'load']
 
-# %% ../../nbs/engine/02_engine.ipynb #aabd4432
+# %% ../../nbs/engine/02_engine.ipynb #ed9f4b8f
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,12 +14,14 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+
 from ..decode.generation import Generation
 from ..decode.reply import Reply, StopStrings
 from ..decode.sampling import Sampling
 from ..decode.windows import Recording, Windows
 from .plan import gib, make_plan
 from .settings import AUTO, Settings, whole
+from ..errors import BudgetError, DeviceError, PromptError, SettingError, StrataError
 from ..experts.cache import Cache
 from ..experts.policies import POLICIES
 from ..experts.share import Rates, measure_rates
@@ -29,13 +31,11 @@ from ..model.transformer import Transformer
 from ..ops.device import Device
 from ..ops.gpu import Gpu
 from ..ops.pool import usable_cores
-
-from ..errors import BudgetError, DeviceError, PromptError, SettingError, StrataError
 from ..weights.gguf import ModelFile
 from ..weights.hub import resolve
 from ..weights.tokenizer import Tokenizer
 
-# %% ../../nbs/engine/02_engine.ipynb #dd33d891
+# %% ../../nbs/engine/02_engine.ipynb #ab4aa830
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | np.ndarray | torch.Tensor
 _TEMPLATE_OPTIONS = ("enable_thinking", "reasoning_effort", "preserve_thinking", "tools")
@@ -56,7 +56,7 @@ def open_device(settings: Settings) -> Device:
         raise SettingError(f"device is {settings.device}, but torch {torch.__version__} sees {cards} CUDA cards.")
     return Gpu(index, _workers(settings))
 
-# %% ../../nbs/engine/02_engine.ipynb #862eaab5
+# %% ../../nbs/engine/02_engine.ipynb #5df35d7a
 class Stream:
     def __init__(self, pieces: Iterator[str], reply: Reply):
         self._pieces, self.reply = pieces, reply
@@ -67,7 +67,7 @@ class Stream:
     def __next__(self) -> str:
         return next(self._pieces)
 
-# %% ../../nbs/engine/02_engine.ipynb #7a768463
+# %% ../../nbs/engine/02_engine.ipynb #69c95e73
 class Engine:
     """A loaded model. Make one with `load`."""
 
@@ -272,7 +272,7 @@ class Engine:
         )
         return f"<Engine {self.path.name} on {self.device.name}, {state}>"
 
-# %% ../../nbs/engine/02_engine.ipynb #6f5e9d80
+# %% ../../nbs/engine/02_engine.ipynb #704d5735
 def load(source: str | os.PathLike[str] | None = None, **settings: Any) -> Engine:
     """Load a GGUF (any shard), a safetensors folder or a hub id. With no source, the default model."""
     checked = Settings().changed(settings)

@@ -5,21 +5,21 @@
 # %% auto #0
 __all__ = ['gib', 'Plan', 'fixed_bytes', 'available_ram', 'make_plan']
 
-# %% ../../nbs/engine/01_plan.ipynb #c5fdf778
+# %% ../../nbs/engine/01_plan.ipynb #ec7a4811
 from dataclasses import dataclass
 
 import psutil
+
 from ..decode.windows import Recording
 from .settings import AUTO, Settings
+from ..errors import BudgetError, SettingError
 from ..experts.cache import PAGE_BYTES, Cache
 from ..model.transformer import Transformer
 from ..ops.device import WINDOW_ROWS, Device, Tally
 from ..ops.gpu import Gpu
 from ..ops.pool import cgroup_limits
 
-from ..errors import BudgetError, SettingError
-
-# %% ../../nbs/engine/01_plan.ipynb #cf85f70e
+# %% ../../nbs/engine/01_plan.ipynb #2c6f2000
 _DESKTOP = 512 << 20  # left to other programs when vram is auto
 _CODE = 160 << 20  # kernels, graphs and the allocator's rounding
 
@@ -52,7 +52,7 @@ def available_ram() -> int:
         spare.append(limit - int(stat["anon"]) - int(stat["shmem"]))
     return min(spare)
 
-# %% ../../nbs/engine/01_plan.ipynb #d8e0687b
+# %% ../../nbs/engine/01_plan.ipynb #75c777af
 def make_plan(model: Transformer, cache: Cache, device: Device, settings: Settings) -> Plan:
     store, trained = cache.store, model.config.trained_context
     context = min(trained, 32768) if settings.context == AUTO else settings.context
@@ -90,8 +90,8 @@ def _card_budget(model: Transformer, cache: Cache, card: Gpu, settings: Settings
         per_token, without = state / max(1, context - WINDOW_ROWS), needed - state
         shorter = f", or a context of {int((vram - without) / per_token):,}" if vram - without > 64 * per_token else ""
         raise BudgetError(
-            f"vram is {gib(vram)}, but this model needs {gib(needed)} before any expert: {gib(least - state)} for dense "
-            f"weights, {gib(state)} for a context of {context:,} and {gib(without - least + state)} for CUDA. "
+            f"vram is {gib(vram)}, but this model needs {gib(needed)} before any expert: {gib(least - state)} for "
+            f"dense weights, {gib(state)} for a context of {context:,} and {gib(without - least + state)} for CUDA. "
             f"That much vram would fit{shorter}."
         )
     return vram - needed

@@ -5,19 +5,17 @@
 # %% auto #0
 __all__ = ['AUTO', 'byte_size', 'whole', 'fraction', 'Settings']
 
-# %% ../../nbs/engine/00_settings.ipynb #d93e19dc
+# %% ../../nbs/engine/00_settings.ipynb #a7b84d63
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
-from ..decode.sampling import unknown_name
+from ..errors import SettingError, unknown_name
 from ..experts.policies import POLICIES
-
-from ..errors import SettingError
 from ..weights.formats import WRITABLE
 
-# %% ../../nbs/engine/00_settings.ipynb #c64d6a0e
+# %% ../../nbs/engine/00_settings.ipynb #d3a660e3
 def byte_size(value: Any) -> int:
     match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*([kmgt]?)(?:i?b)?", str(value).strip().lower())
     size = int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")) if match else 0
@@ -60,7 +58,7 @@ def _quant(value: Any) -> str:
         raise ValueError(f"one of {', '.join(WRITABLE)}")
     return value.upper()
 
-# %% ../../nbs/engine/00_settings.ipynb #2c2a007f
+# %% ../../nbs/engine/00_settings.ipynb #cec3d380
 AUTO: Any = "auto"
 
 

@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['PAGE_BYTES', 'UNUSED', 'HIT', 'LINK', 'POOL', 'RESIDENT', 'Arena', 'share_slots', 'Cache']
 
-# %% ../../nbs/experts/02_cache.ipynb #21b8147f
+# %% ../../nbs/experts/02_cache.ipynb #16097ebd
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+
 from .policies import Policy
 from .store import Store
 from ..ops.device import WINDOW_ROWS, Device
 
-# %% ../../nbs/experts/02_cache.ipynb #17eee3f3
+# %% ../../nbs/experts/02_cache.ipynb #640935ac
 PAGE_BYTES = 256 << 20
 
 
@@ -45,7 +46,7 @@ def share_slots(members: list[int], slots: int) -> np.ndarray:
     """Give each arena the same share of its members, to the nearest slot."""
     return np.diff(np.cumsum([0, *members]) * slots // sum(members))
 
-# %% ../../nbs/experts/02_cache.ipynb #121e8228
+# %% ../../nbs/experts/02_cache.ipynb #67e9d35d
 UNUSED, HIT, LINK, POOL, RESIDENT = range(5)
 
 

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['POLICIES', 'Policy', 'Lru', 'Heat']
 
-# %% ../../nbs/experts/01_policies.ipynb #3d7e641d
+# %% ../../nbs/experts/01_policies.ipynb #ba1d0afb
 from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
 
-# %% ../../nbs/experts/01_policies.ipynb #335ce3f2
+# %% ../../nbs/experts/01_policies.ipynb #b0acc457
 class Policy(Protocol):
     def update(self, used: np.ndarray) -> np.ndarray:
         """Take in one window, bool `[layer, expert]`, and return how much each expert is now worth keeping."""
@@ -27,7 +27,7 @@ class Lru:
         self.age = np.where(used, np.float32(0), self.age + 1)
         return -self.age
 
-# %% ../../nbs/experts/01_policies.ipynb #1ae895cb
+# %% ../../nbs/experts/01_policies.ipynb #43a53e10
 class Heat:
     """A weighted sum of running averages of use, each with its own half-life in windows."""
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Jobs', 'job_list', 'scratch_bytes', 'run_experts', 'Rates', 'measure_rates']
 
-# %% ../../nbs/experts/03_share.ipynb #b6865dcf
+# %% ../../nbs/experts/03_share.ipynb #ffa04217
 import math
 import time
 from collections.abc import Sequence
@@ -13,12 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+
 from .store import Ffn, Store
 from ..ops.compile import ffi
 from ..ops.device import Device, Program, standalone
 from ..ops.products import Activations, activations
 
-# %% ../../nbs/experts/03_share.ipynb #c4da9ac2
+# %% ../../nbs/experts/03_share.ipynb #c9e36c08
 class Jobs(NamedTuple):
     count: torch.Tensor  # type: ignore[assignment]
     jobs: torch.Tensor
@@ -56,7 +57,7 @@ def run_experts(
     for kernel in ("experts_up", "experts_down"):
         program.launch("experts.cu", kernel, blocks, {"ROWS": program.rows_at_once}, formats, scratch=scratch, **args)
 
-# %% ../../nbs/experts/03_share.ipynb #a1ae0978
+# %% ../../nbs/experts/03_share.ipynb #18dae3a6
 class Rates(NamedTuple):
     """Measured speeds in GB/s."""
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Ffn', 'random_experts', 'Store']
 
-# %% ../../nbs/experts/00_store.ipynb #65577c8a
+# %% ../../nbs/experts/00_store.ipynb #baa433b3
 import warnings
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from ..ops.device import Device, host_memory
-from ..ops.products import Matrix, random_matrix, repack, tiling
 from tqdm.auto import tqdm
 
+from ..ops.device import Device, host_memory
+from ..ops.products import Matrix, random_matrix, repack, tiling
 from ..weights.gguf import Tensor
 
-# %% ../../nbs/experts/00_store.ipynb #7597f451
+# %% ../../nbs/experts/00_store.ipynb #8ae65f2a
 class Ffn(NamedTuple):
     """The weights of down(silu(gate x) * up x): one expert's, or with a leading axis all of a layer's."""
 
@@ -38,7 +38,7 @@ class Ffn(NamedTuple):
         """The size of one expert."""
         return sum(tiling(tensor).nbytes for tensor in self)
 
-# %% ../../nbs/experts/00_store.ipynb #11ddaa66
+# %% ../../nbs/experts/00_store.ipynb #f445ce4a
 def random_experts(count: int, hidden: int, width: int, up: str, down: str, seed: int = 0) -> Ffn:
     """A layer of random experts, with gate and up in one format and down in another."""
 
@@ -48,7 +48,7 @@ def random_experts(count: int, hidden: int, width: int, up: str, down: str, seed
 
     return Ffn(stack(up, width, hidden, seed), stack(up, width, hidden, seed + 1), stack(down, hidden, width, seed + 2))
 
-# %% ../../nbs/experts/00_store.ipynb #b4141f5b
+# %% ../../nbs/experts/00_store.ipynb #05819ab2
 class Store:
     """The routed experts of all layers. Expert e of layer l has the number `l * per_layer + e`."""
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT_VERSION', 'walk', 'vram_in_use', 'measure', 'describe', 'bench', 'save']
 
-# %% ../../nbs/lab/00_bench.ipynb #00b4a9c4
+# %% ../../nbs/lab/00_bench.ipynb #39a4e57a
 import json
 import os
 import platform
@@ -23,7 +23,7 @@ from tqdm.auto import tqdm
 from ..engine.engine import Engine, load
 from ..files import atomic
 
-# %% ../../nbs/lab/00_bench.ipynb #b9c02cfb
+# %% ../../nbs/lab/00_bench.ipynb #bcf7098b
 FORMAT_VERSION = 1
 _WALK = 98304
 
@@ -57,7 +57,7 @@ def measure(engine: Engine, prompt: int = 4096, tokens: int = 512, runs: int = 3
         "runs": rows[1:],
     }
 
-# %% ../../nbs/lab/00_bench.ipynb #d424a383
+# %% ../../nbs/lab/00_bench.ipynb #eedff8d7
 def describe(engine: Engine) -> dict[str, Any]:
     experts = sum(moe.routed.nbytes for moe in engine.model.moes) * engine.model.config.experts
     return {

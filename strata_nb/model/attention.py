@@ -5,21 +5,21 @@
 # %% auto #0
 __all__ = ['Rope', 'Indexer', 'Attention']
 
-# %% ../../nbs/model/02_attention.ipynb #d49f8eeb
+# %% ../../nbs/model/02_attention.ipynb #ffa04217
 import math
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+
+from ..errors import FileError
 from .config import Config, Weights
 from .residual import Terms, rms_norm
 from ..ops.device import WINDOW_ROWS, Program
 from ..ops.products import Activations, activations, linear, project, vector
 
-from ..errors import FileError
-
-# %% ../../nbs/model/02_attention.ipynb #5dfdcbbf
+# %% ../../nbs/model/02_attention.ipynb #19b80434
 class Rope:
     def __init__(self, config: Config, head: int):
         self.dims = config.size("rope.dimension_count", head, multiple=2, most=head)
@@ -49,7 +49,7 @@ class Rope:
         )
         return out
 
-# %% ../../nbs/model/02_attention.ipynb #ab39a472
+# %% ../../nbs/model/02_attention.ipynb #49d35d18
 class Indexer:
     """Chooses the blocks of `ratio` tokens that each token attends to."""
 
@@ -87,7 +87,7 @@ class Indexer:
             "chosen": program.workspace("chosen blocks", self.budget, dtype=torch.int32),
         }
 
-# %% ../../nbs/model/02_attention.ipynb #8b2a4c4b
+# %% ../../nbs/model/02_attention.ipynb #b3f0ce43
 class Attention:
     def __init__(self, config: Config, weights: Weights):
         self.config, self.name, self.gated = config, weights.prefix, config.family.gated_attention

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FAMILIES', 'SMALL', 'Family', 'Config', 'Weights', 'small_config', 'RandomWeights']
 
-# %% ../../nbs/model/00_config.ipynb #3c381dc2
+# %% ../../nbs/model/00_config.ipynb #986ef587
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ from ..errors import FileError
 from ..weights.formats import FORMATS, quantize, random_blocks
 from ..weights.gguf import Tensor
 
-# %% ../../nbs/model/00_config.ipynb #f1c1ff38
+# %% ../../nbs/model/00_config.ipynb #fd2f1dfc
 @dataclass(frozen=True)
 class Family:
     """What an architecture's name implies."""
@@ -36,7 +36,7 @@ FAMILIES = {
     "granitemoe": Family(normed_heads=False, rope_on_neighbours=True),
 }
 
-# %% ../../nbs/model/00_config.ipynb #ed8bf935
+# %% ../../nbs/model/00_config.ipynb #5b5bf3a9
 class Config:
     """A model's metadata, without the architecture's prefix."""
 
@@ -71,7 +71,7 @@ class Config:
             raise FileError(f"{self.architecture}.{key} is {value!r}, and must be {wanted} from {multiple} to {most}.")
         return value
 
-# %% ../../nbs/model/00_config.ipynb #14fc36fd
+# %% ../../nbs/model/00_config.ipynb #645be963
 @dataclass(frozen=True)
 class Weights:
     """A model's tensors, seen from under a prefix such as `blk.3.`."""
@@ -98,7 +98,7 @@ class Weights:
             raise FileError(f"Tensor {tensor.name} has shape {tensor.shape}, but the file's own keys call for {shape}.")
         return tensor
 
-# %% ../../nbs/model/00_config.ipynb #52f0987d
+# %% ../../nbs/model/00_config.ipynb #45153047
 SMALL = {
     "block_count": 4, "context_length": 4096, "embedding_length": 256, "full_attention_interval": 4,
     "attention.head_count": 4, "attention.head_count_kv": 2, "attention.key_length": 64,

@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['delta_rule', 'causal_conv', 'DeltaNet']
 
-# %% ../../nbs/model/03_deltanet.ipynb #e3122839
+# %% ../../nbs/model/03_deltanet.ipynb #e2ddceb8
 import torch
 import torch.nn.functional as F
+
 from .config import Config, Weights
 from .residual import Terms, rms_norm
 from ..ops.device import Program
 from ..ops.products import Activations, activations, floats, linear, project, vector
-
 from ..weights.gguf import Tensor
 
-# %% ../../nbs/model/03_deltanet.ipynb #66a3aad7
+# %% ../../nbs/model/03_deltanet.ipynb #5656e270
 def delta_rule(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, decay: torch.Tensor, beta: torch.Tensor
 ) -> torch.Tensor:
@@ -28,7 +28,7 @@ def delta_rule(
         outputs.append(torch.einsum("hk,hkv->hv", q[t], state))
     return torch.stack(outputs)
 
-# %% ../../nbs/model/03_deltanet.ipynb #fd9334c5
+# %% ../../nbs/model/03_deltanet.ipynb #ca40188d
 def causal_conv(x: torch.Tensor, taps: Tensor, dilation: int = 1) -> torch.Tensor:
     """Convolve each channel of `x[token, channel]` over time. The last tap is the token itself."""
     kernel = floats(taps).to(x.device).view(x.shape[1], -1)

@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['Placement', 'feed_forward', 'Moe']
 
-# %% ../../nbs/model/05_moe.ipynb #f59b115c
+# %% ../../nbs/model/05_moe.ipynb #ffa04217
 import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+
 from ..experts.cache import Cache
 from ..experts.share import job_list, run_experts, scratch_bytes
 from ..experts.store import Ffn
@@ -20,7 +21,7 @@ from .residual import Terms
 from ..ops.device import WINDOW_ROWS, Program
 from ..ops.products import Activations, activations, courier, linear, project, upload
 
-# %% ../../nbs/model/05_moe.ipynb #2aa97a3b
+# %% ../../nbs/model/05_moe.ipynb #093f57ae
 @dataclass
 class Placement:
     """The cache, and where a program finds the policy's orders."""
@@ -46,7 +47,7 @@ class Placement:
             "first_expert": first,
         }
 
-# %% ../../nbs/model/05_moe.ipynb #00423a58
+# %% ../../nbs/model/05_moe.ipynb #3385fc14
 def feed_forward(x: torch.Tensor, ffn: Ffn, index: Any = ...) -> torch.Tensor:
     return linear(F.silu(linear(x, ffn.gate, index)) * linear(x, ffn.up, index), ffn.down, index)
 
@@ -99,7 +100,8 @@ class Moe:
             "route.cu", "route", 1, constants | {"SPLITS": logits.values.shape[1]},
             window=program.window, courier=out.courier, job=job, gpu=jobs, pool=pool_jobs, x=x, pool_x=pool_x,
             logits=logits, shared_logit=shared_logit[0] if shared_logit else None,
-            choices=program.workspace("choices", choices, dtype=torch.int32), weights=out.weights, from_pool=out.from_pool,
+            choices=program.workspace("choices", choices, dtype=torch.int32),
+            weights=out.weights, from_pool=out.from_pool,
             shared_expert=upload(device, *self.shared) if self.shared else 0,
             float_input=self.routed.gate.format.block == 1 or self.routed.up.format.block == 1,
             **placement.planner_args(program, self.layer),

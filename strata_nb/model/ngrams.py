@@ -5,21 +5,21 @@
 # %% auto #0
 __all__ = ['NgramTable', 'Ngrams']
 
-# %% ../../nbs/model/04_ngrams.ipynb #1fb316c9
+# %% ../../nbs/model/04_ngrams.ipynb #8064d0be
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+
+from ..errors import FileError
 from .config import Config, Weights
 from .deltanet import causal_conv
 from .residual import Residual, rms_norm
 from ..ops.device import Program
 from ..ops.products import activations, floats, linear, project, table, vector
 
-from ..errors import FileError
-
-# %% ../../nbs/model/04_ngrams.ipynb #338a1a8b
+# %% ../../nbs/model/04_ngrams.ipynb #1675004c
 class NgramTable:
     def __init__(self, config: Config, weights: Weights):
         self.order, self.heads_per_ngram = config.size("ple.ngram_size", most=8), config.size("ple.heads_per_ngram")
@@ -53,7 +53,7 @@ class NgramTable:
         args = {name: getattr(self, name) for name in ("multipliers", "sizes", "offsets", "heads", "heads_per_ngram")}
         return args | {"ngrams": table(self.rows), "ngram_rows": out, "reset_token": self.reset}
 
-# %% ../../nbs/model/04_ngrams.ipynb #da8df8b6
+# %% ../../nbs/model/04_ngrams.ipynb #e8d5120a
 class Ngrams:
     """Adds the table's rows to the residual streams."""
 
@@ -85,7 +85,8 @@ class Ngrams:
             "gated": program.workspace("gated ngrams", streams, hidden),
             "normed": query.values,  # each value is read before it is replaced
             "history": device.buffer((self.name, "history"), 32, streams, hidden),
-            "eps": self.config.eps, "width": hidden, "streams": streams, "taps": self.taps, "dilation": self.source.order,
+            "eps": self.config.eps, "width": hidden, "streams": streams, "taps": self.taps,
+            "dilation": self.source.order,
         }  # fmt: skip
         program.launch("ngram.cu", "gate_ngrams", program.rows * streams, {}, **args)
         program.launch("ngram.cu", "add_ngrams", streams * hidden // 32, {}, **args)

@@ -5,25 +5,25 @@
 # %% auto #0
 __all__ = ['rms_norm', 'Terms', 'Residual', 'Branch', 'through_kernels', 'Norm', 'HyperConnection']
 
-# %% ../../nbs/model/01_residual.ipynb #fbc242a8
+# %% ../../nbs/model/01_residual.ipynb #df9ebf17
 from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
+
 from .config import Config, Weights
 from ..ops.device import Device, Program, standalone
 from ..ops.products import Activations, activations, floats, linear, project, receive, tiling, upload, vector
-
 from ..weights.gguf import Tensor
 
-# %% ../../nbs/model/01_residual.ipynb #feb38291
+# %% ../../nbs/model/01_residual.ipynb #2660f849
 def rms_norm(x: torch.Tensor, weight: Tensor | None, eps: float) -> torch.Tensor:
     """Normalise the last axis. A weight that spans several streams gives each its own slice."""
     if weight is None:
         return x
     return F.rms_norm(x, x.shape[-1:], eps=eps) * floats(weight).to(x.device).view(-1, x.shape[-1]).squeeze(0)
 
-# %% ../../nbs/model/01_residual.ipynb #afc7c0af
+# %% ../../nbs/model/01_residual.ipynb #0e9820b2
 class Terms(NamedTuple):
     """A branch's output as a sum over `terms[row, term]`. Those marked `from_pool` are in `pool_terms` instead."""
 
@@ -58,7 +58,7 @@ class Residual:
         self._pending = {}
         return normed
 
-# %% ../../nbs/model/01_residual.ipynb #f892aacf
+# %% ../../nbs/model/01_residual.ipynb #5eb3471d
 class Branch(Protocol):
     def reference(self, x: torch.Tensor) -> torch.Tensor: ...
     def record(self, program: Program, x: Activations) -> Terms: ...
@@ -74,7 +74,7 @@ def through_kernels(branch: Branch, x: torch.Tensor, rows: int = 8) -> torch.Ten
         outputs.append(output.terms[: len(window)].sum(1))
     return torch.cat(outputs)
 
-# %% ../../nbs/model/01_residual.ipynb #bb195bae
+# %% ../../nbs/model/01_residual.ipynb #f31db690
 class Norm:
     """The usual pre-norm read of a single stream."""
 
@@ -88,7 +88,7 @@ class Norm:
     def record(self, residual: Residual) -> tuple[Activations, torch.Tensor | float]:
         return residual.normalized(self.norm), self.gain
 
-# %% ../../nbs/model/01_residual.ipynb #c6ec0207
+# %% ../../nbs/model/01_residual.ipynb #49688172
 class HyperConnection:
     """A gated mean of the streams. The last one, before the head, has no gains to `inject`."""
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Block', 'layer_blocks', 'Transformer', 'write_small_model']
 
-# %% ../../nbs/model/06_transformer.ipynb #8e6b4c02
+# %% ../../nbs/model/06_transformer.ipynb #e0cfa7ff
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+
 from .attention import Attention
 from .config import Config, RandomWeights, Weights, small_config
 from .deltanet import DeltaNet
@@ -21,10 +22,9 @@ from .ngrams import Ngrams, NgramTable
 from .residual import Branch, HyperConnection, Norm, Residual, Terms
 from ..ops.device import Program
 from ..ops.products import Activations, floats, linear, project, receive, table
-
 from ..weights.gguf import write_gguf
 
-# %% ../../nbs/model/06_transformer.ipynb #c8abbc6b
+# %% ../../nbs/model/06_transformer.ipynb #093f57ae
 @dataclass
 class Block:
     """Read the streams, run a branch, and add its output back."""
@@ -40,7 +40,7 @@ class Block:
         x, gain = self.reader.record(residual)
         residual.write(self.branch.record(residual.program, x), gain)
 
-# %% ../../nbs/model/06_transformer.ipynb #a8bc8a15
+# %% ../../nbs/model/06_transformer.ipynb #7867af92
 def layer_blocks(config: Config, weights: Weights, layer: int) -> Iterator[Block]:
     def reader(hyper_name: str, norm_name: str) -> Norm | HyperConnection:
         return (
@@ -54,7 +54,7 @@ def layer_blocks(config: Config, weights: Weights, layer: int) -> Iterator[Block
     yield Block(reader("hc_attn_", "attn_norm"), (DeltaNet if recurrent else Attention)(config, weights))
     yield Block(reader("hc_ffn_", config.family.second_norm), Moe(config, weights, layer))
 
-# %% ../../nbs/model/06_transformer.ipynb #38b45967
+# %% ../../nbs/model/06_transformer.ipynb #b2f5bd02
 class Transformer:
     def __init__(self, config: Config, weights: Weights):
         self.config, self.embedding = config, weights.get("token_embd", -1, config.hidden)
@@ -109,7 +109,7 @@ class Transformer:
         """Logits `[row, vocab]` of the window's head rows, not yet divided by `logit_scale`."""
         return project(program, x, [self.head], head=True)[0].values[:, 0, : self.vocab]
 
-# %% ../../nbs/model/06_transformer.ipynb #365e78af
+# %% ../../nbs/model/06_transformer.ipynb #ac134a6d
 def write_small_model(
     path: Path, formats: tuple[str, ...] = ("Q4_K", "IQ3_S", "IQ4_NL", "Q2_0"), **changes: Any
 ) -> Path:

@@ -6,7 +6,7 @@
 __all__ = ['KERNELS', 'Constants', 'ffi', 'KERNEL_ARGS', 'INSTRUCTION_SETS', 'codebooks', 'cached_build', 'defines',
            'run_compiler', 'compile_c', 'compile_cuda']
 
-# %% ../../nbs/ops/00_compile.ipynb #0e242811
+# %% ../../nbs/ops/00_compile.ipynb #077dd1b4
 import hashlib
 import os
 import re
@@ -21,17 +21,17 @@ from typing import Any
 import cffi
 import gguf
 import numpy as np
-import strata_nb.kernels
 
+import strata_nb.kernels
 from ..errors import DeviceError
 from ..files import atomic, cache_dir
 from ..weights.formats import FORMATS
 
-# %% ../../nbs/ops/00_compile.ipynb #85f3ed14
+# %% ../../nbs/ops/00_compile.ipynb #9893e1f5
 KERNELS = Path(strata_nb.kernels.__file__).parent
 Constants = Mapping[str, int | str]
 
-# %% ../../nbs/ops/00_compile.ipynb #5cf6dd94
+# %% ../../nbs/ops/00_compile.ipynb #afb2759c
 ffi = cffi.FFI()
 ffi.cdef((KERNELS / "args.h").read_text())
 KERNEL_ARGS = {
@@ -41,7 +41,7 @@ KERNEL_ARGS = {
 }
 ffi.cdef("".join(f"void {kernel}(const void *, void *);" for kernel in KERNEL_ARGS))
 
-# %% ../../nbs/ops/00_compile.ipynb #d904e9af
+# %% ../../nbs/ops/00_compile.ipynb #a238299d
 _GRID_BIAS = 64  # makes every level positive, as the CPU's byte product wants
 
 
@@ -78,7 +78,7 @@ def codebooks() -> str:
     ]
     return "\n".join(lines) + "\n"
 
-# %% ../../nbs/ops/00_compile.ipynb #9411fd59
+# %% ../../nbs/ops/00_compile.ipynb #99c22f02
 @cache
 def _sources_digest() -> bytes:
     texts = [path.read_bytes() for path in sorted(KERNELS.glob("*.[ch]*"))]
@@ -98,7 +98,7 @@ def cached_build(file: str, recipe: object, suffix: str, build: Callable[[Path],
 def defines(constants: Constants) -> list[str]:
     return [f"-D{name}={value}" for name, value in sorted(constants.items())]
 
-# %% ../../nbs/ops/00_compile.ipynb #0a172bc5
+# %% ../../nbs/ops/00_compile.ipynb #4326d430
 INSTRUCTION_SETS = {"native": ["-march=native"], "avx2": ["-mavx2", "-mfma", "-mf16c"], "portable": []}
 _C_FLAGS = "-O3 -std=gnu11 -shared -fPIC -pthread -ffp-contract=off -fno-math-errno -fno-trapping-math".split()
 
@@ -135,7 +135,7 @@ def compile_c(file: str, constants: Constants, instructions: str = "native") -> 
 
     return _open_library(cached_build(file, (flags, _target(instructions)), ".so", build))
 
-# %% ../../nbs/ops/00_compile.ipynb #1ad48f07
+# %% ../../nbs/ops/00_compile.ipynb #de6c6709
 def compile_cuda(file: str, constants: Constants, architecture: int) -> bytes:
     """A file of `kernels/` as machine code for one compute capability, such as 90."""
     try:

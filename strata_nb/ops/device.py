@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Module', 'WINDOW_ROWS', 'to_c', 'Launch', 'compile_all', 'Device', 'host_memory', 'Program', 'standalone', 'Tally']
 
-# %% ../../nbs/ops/02_device.ipynb #d5183a3d
+# %% ../../nbs/ops/02_device.ipynb #61f3637f
 import contextlib
 import math
 import mmap
@@ -22,7 +22,7 @@ from .compile import KERNEL_ARGS, Constants, compile_c, ffi
 from .pool import Pool, default_workers, usable_cores
 from ..weights.formats import Format
 
-# %% ../../nbs/ops/02_device.ipynb #a874a7a3
+# %% ../../nbs/ops/02_device.ipynb #0c7bf7d7
 def to_c(value: Any) -> Any:
     """`value` in the form that cffi fills a struct from."""
     if isinstance(value, torch.Tensor):
@@ -50,7 +50,7 @@ class Launch:
     def struct(self) -> Any:
         return ffi.new(f"{KERNEL_ARGS[self.kernel]} *", to_c(self.args))
 
-# %% ../../nbs/ops/02_device.ipynb #58543f17
+# %% ../../nbs/ops/02_device.ipynb #c3237daa
 Module = TypeVar("Module")
 
 
@@ -65,7 +65,7 @@ def compile_all(launches: Sequence[Launch], compiler: Callable[[str, Constants],
         modules = {key: threads.submit(compiler, key[0], dict(key[1])) for key in dict.fromkeys(keys)}
     return [modules[key].result() for key in keys]
 
-# %% ../../nbs/ops/02_device.ipynb #c317dbfe
+# %% ../../nbs/ops/02_device.ipynb #57a9613c
 class Device:
     """The CPU, and the base of the GPU. Buffers hold up to `capacity` rows."""
 
@@ -165,7 +165,7 @@ class Device:
         self.held.clear()
         self.trim()
 
-# %% ../../nbs/ops/02_device.ipynb #bb03259f
+# %% ../../nbs/ops/02_device.ipynb #efbd3a92
 def host_memory(size: int, huge: bool = True) -> torch.Tensor:
     """Zeroed, page-aligned bytes, returned to the system with the last view of them."""
     memory = mmap.mmap(-1, max(size, 1), access=mmap.ACCESS_COPY)
@@ -174,7 +174,7 @@ def host_memory(size: int, huge: bool = True) -> torch.Tensor:
             memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=torch.uint8)[:size]
 
-# %% ../../nbs/ops/02_device.ipynb #1407f2aa
+# %% ../../nbs/ops/02_device.ipynb #776bb6d5
 WINDOW_ROWS = 8
 
 
@@ -218,7 +218,7 @@ class Program:
     def row_groups(self) -> int:
         return math.ceil(self.rows / self.rows_at_once)
 
-# %% ../../nbs/ops/02_device.ipynb #530e6b25
+# %% ../../nbs/ops/02_device.ipynb #66d1afb7
 def standalone(device: Device, rows: int, position: int = 0, context: int = 8, **fields: Any) -> Program:
     """An empty program for exactly these rows, outside any engine."""
     struct = ffi.new("Window *", {"rows": rows, "position": position, "head_rows": rows, **fields})
@@ -227,7 +227,7 @@ def standalone(device: Device, rows: int, position: int = 0, context: int = 8, *
         device, rows, window.copy_(torch.frombuffer(bytearray(ffi.buffer(struct)), dtype=torch.int32)), context
     )
 
-# %% ../../nbs/ops/02_device.ipynb #9769caff
+# %% ../../nbs/ops/02_device.ipynb #166cfa43
 class Tally(Device):
     """Counts what `like` would allocate, and allocates nothing."""
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Gpu']
 
-# %% ../../nbs/ops/03_gpu.ipynb #4b0b11db
+# %% ../../nbs/ops/03_gpu.ipynb #61f3637f
 import contextlib
 import ctypes
 import weakref
@@ -18,7 +18,7 @@ from ..errors import BudgetError, DeviceError
 from .compile import compile_cuda, ffi
 from .device import Device, Launch, Program, compile_all
 
-# %% ../../nbs/ops/03_gpu.ipynb #df1f7b5d
+# %% ../../nbs/ops/03_gpu.ipynb #1abc4f3e
 def _driver() -> Any:
     from cuda.bindings import driver
 
@@ -39,7 +39,7 @@ def _undo(context: Any, function: str, handle: Any, *keep_alive: object) -> None
     getattr(_driver(), function)(handle)
     _driver().cuCtxPopCurrent()
 
-# %% ../../nbs/ops/03_gpu.ipynb #be5f9a5e
+# %% ../../nbs/ops/03_gpu.ipynb #62c3d9ea
 _LARGEST_CONTEXT = 768 << 20
 
 

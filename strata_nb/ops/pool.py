@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['cgroup_limits', 'usable_cores', 'default_workers', 'Pool']
 
-# %% ../../nbs/ops/01_pool.ipynb #337c1ae4
+# %% ../../nbs/ops/01_pool.ipynb #ffa04217
 import math
 import os
 import weakref
@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from .compile import compile_c, ffi
 
 from ..errors import DeviceError
+from .compile import compile_c, ffi
 
-# %% ../../nbs/ops/01_pool.ipynb #1a87c84e
+# %% ../../nbs/ops/01_pool.ipynb #3160822e
 def cgroup_limits(name: str, root: Path = Path("/sys/fs/cgroup")) -> list[tuple[Path, list[int]]]:
     """The numbers in file `name` of this process's cgroup and its parents, for those that set a limit there."""
     membership = Path("/proc/self/cgroup")
@@ -39,7 +39,7 @@ def default_workers(beside_gpu: bool) -> int:
     spare = 0 if not beside_gpu else 2 if cores > 6 else 1
     return max(1, min(cores - spare, psutil.cpu_count(logical=False) or cores))
 
-# %% ../../nbs/ops/01_pool.ipynb #10fa850c
+# %% ../../nbs/ops/01_pool.ipynb #63855622
 ffi.cdef("""
     void *pool_open(int size, Mailbox *mailbox, const Steps *jobs);
     void pool_run(void *pool, Steps steps);

@@ -6,7 +6,7 @@
 __all__ = ['INT8_BLOCK_BYTES', 'TILE_ROWS', 'random_matrix', 'table', 'floats', 'linear', 'Activations', 'activations', 'courier',
            'receive', 'Matrix', 'tiling', 'repack', 'upload', 'vector', 'Columns', 'project', 'product_rate']
 
-# %% ../../nbs/ops/04_products.ipynb #fdcf8074
+# %% ../../nbs/ops/04_products.ipynb #ffa04217
 import math
 import time
 from collections.abc import Sequence
@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+
 from .compile import ffi
 from .device import WINDOW_ROWS, Device, Launch, Program, host_memory, standalone
-
 from ..weights.formats import FORMATS, random_blocks
 from ..weights.gguf import Tensor
 
-# %% ../../nbs/ops/04_products.ipynb #2a8303d8
+# %% ../../nbs/ops/04_products.ipynb #6b08ccc3
 def random_matrix(format: str, rows: int, columns: int, seed: int = 0) -> Tensor:
     """A matrix of random blocks that keeps the size of what it multiplies."""
     data = random_blocks(FORMATS[format], rows, columns, np.random.default_rng(seed), columns**-0.5)
@@ -43,14 +43,14 @@ def floats(tensor: Tensor, index: Any = ...) -> torch.Tensor:
         half = torch.float16 if tensor.format.name == "F16" else torch.bfloat16
         return out.copy_(torch.from_numpy(data.copy()).view(half))
     args = {"table": table(tensor, data), "out": out, "rows": math.prod(data.shape[:-1])}
-    Device(workers=1).on_pool([Launch("tiles.c", "dequantize", args)])()
+    Device(workers=1 if out.numel() < 1 << 20 else None).on_pool([Launch("tiles.c", "dequantize", args)])()
     return out
 
 
 def linear(x: torch.Tensor, weights: Tensor, index: Any = ...) -> torch.Tensor:
     return x @ floats(weights, index).to(x.device).reshape(-1, weights.shape[-1]).T
 
-# %% ../../nbs/ops/04_products.ipynb #56a67863
+# %% ../../nbs/ops/04_products.ipynb #e05a828a
 INT8_BLOCK_BYTES = 48
 
 
@@ -83,7 +83,7 @@ def receive(program: Program, name: str, rows: torch.Tensor) -> Activations:
     program.launch("window.cu", "receive", tasks, {}, **args)
     return out
 
-# %% ../../nbs/ops/04_products.ipynb #f984b7e3
+# %% ../../nbs/ops/04_products.ipynb #86269555
 TILE_ROWS = 32
 
 
@@ -129,7 +129,7 @@ def vector(device: Device, tensor: Tensor | None) -> torch.Tensor | None:
     """A small tensor on the device, as floats."""
     return tensor and device.constant(tensor, lambda: floats(tensor).numpy(), *tensor.shape)
 
-# %% ../../nbs/ops/04_products.ipynb #d47e4a1a
+# %% ../../nbs/ops/04_products.ipynb #37a4c5b1
 _WARPS = 10
 
 
@@ -162,7 +162,7 @@ def project(
     parts = out.split([matrix.tiles * TILE_ROWS for matrix in matrices], dim=-1)
     return [Columns(part, out.shape[-1]) for part in parts]
 
-# %% ../../nbs/ops/04_products.ipynb #03a66205
+# %% ../../nbs/ops/04_products.ipynb #9587266f
 def product_rate(device: Device, format: str, rows: int = 1, megabytes: int = 64) -> float:
     """The measured GB/s at which `device` multiplies weights of one format."""
     sample = random_matrix(format, 256, 2560)

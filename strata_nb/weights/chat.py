@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['render', 'split_thinking']
 
-# %% ../../nbs/weights/02_chat.ipynb #db70a987
+# %% ../../nbs/weights/02_chat.ipynb #39a4e57a
 import json
 from datetime import datetime
 from functools import lru_cache
@@ -16,7 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ..errors import PromptError
 
-# %% ../../nbs/weights/02_chat.ipynb #e2c69f8f
+# %% ../../nbs/weights/02_chat.ipynb #b1ea4f85
 def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
 
@@ -41,7 +41,7 @@ def render(template: str, messages: list[dict[str, Any]], /, **variables: Any) -
     except Exception as error:  # a template is a program, and can fail in any way that Python can
         raise PromptError(f"The model's chat template failed: {error}") from error
 
-# %% ../../nbs/weights/02_chat.ipynb #b3943e93
+# %% ../../nbs/weights/02_chat.ipynb #772ef077
 def split_thinking(prompt: str, reply: str) -> tuple[str, str]:
     """A reply's thinking and its text. `prompt` is what came before it; only its last turn should be given."""
     if prompt.rfind("<think>") <= prompt.rfind("</think>") and not reply.lstrip().startswith("<think>"):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ARCHITECTURES', 'read_json', 'read_config', 'model_metadata', 'tokenizer_metadata']
 
-# %% ../../nbs/weights/04_checkpoint.ipynb #9ff8a40c
+# %% ../../nbs/weights/04_checkpoint.ipynb #39a4e57a
 import json
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ import numpy as np
 from ..errors import FileError
 from .tokenizer import ADDED, CONTROL, NORMAL, SPLITS, UNUSED
 
-# %% ../../nbs/weights/04_checkpoint.ipynb #bc128567
+# %% ../../nbs/weights/04_checkpoint.ipynb #3c08b094
 ARCHITECTURES = {
     "qwen4_exp": "qwen4exp",
     "qwen3_5_moe": "qwen35moe",
@@ -50,7 +50,7 @@ def read_config(folder: Path) -> tuple[str, dict[str, Any]]:
             raise FileError(f"{folder} sets {key} to {config[key]!r}. Only {value!r} is supported.")
     return ARCHITECTURES[kind], config
 
-# %% ../../nbs/weights/04_checkpoint.ipynb #cd3157fd
+# %% ../../nbs/weights/04_checkpoint.ipynb #8946adc5
 _COMMON = {
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
@@ -86,7 +86,7 @@ _NGRAMS = {
     "ple.conv_kernel": "ple_conv_kernel_size",
 }
 
-# %% ../../nbs/weights/04_checkpoint.ipynb #187da78e
+# %% ../../nbs/weights/04_checkpoint.ipynb #1029a242
 def model_metadata(architecture: str, config: dict[str, Any], draft_layers: int = 0) -> dict[str, Any]:
     """The keys that describe the model's shape. A config that lacks one raises `KeyError`."""
 
@@ -133,7 +133,7 @@ def model_metadata(architecture: str, config: dict[str, Any], draft_layers: int 
             keys["ple.eos_token_id"] = int(np.ravel(config["eos_token_id"])[0])
     return {"general.architecture": architecture} | {f"{architecture}.{key}": value for key, value in keys.items()}
 
-# %% ../../nbs/weights/04_checkpoint.ipynb #b6b1f304
+# %% ../../nbs/weights/04_checkpoint.ipynb #03911207
 def _split_name(pre_tokenizer: dict[str, Any]) -> str:
     patterns = []
     for step in pre_tokenizer.get("pretokenizers", [pre_tokenizer]):
@@ -148,7 +148,7 @@ def _split_name(pre_tokenizer: dict[str, Any]) -> str:
             return name
     raise FileError(f"The tokenizer splits text by {patterns}. Supported rules: {', '.join(SPLITS)}.")
 
-# %% ../../nbs/weights/04_checkpoint.ipynb #df83e184
+# %% ../../nbs/weights/04_checkpoint.ipynb #b43e2573
 def tokenizer_metadata(folder: Path, vocab_size: int) -> dict[str, Any]:
     """The keys for a checkpoint's tokenizer and chat template."""
     if not (folder / "tokenizer.json").exists():

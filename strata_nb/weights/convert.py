@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['convert']
 
-# %% ../../nbs/weights/05_convert.ipynb #2645c4f0
+# %% ../../nbs/weights/05_convert.ipynb #ffa04217
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -22,7 +22,7 @@ from .checkpoint import model_metadata, read_config, read_json, tokenizer_metada
 from .formats import FORMATS, Format, quantize, writable
 from .gguf import LazyTensor, write_gguf
 
-# %% ../../nbs/weights/05_convert.ipynb #409d3477
+# %% ../../nbs/weights/05_convert.ipynb #3953de10
 _PIECE = 1 << 22  # values
 
 
@@ -54,7 +54,7 @@ def _stored(path: Path, name: str, shape: tuple[int, ...]) -> _Source:
 
     return _Source(shape, pieces)
 
-# %% ../../nbs/weights/05_convert.ipynb #d6a6de84
+# %% ../../nbs/weights/05_convert.ipynb #ccbbc4ec
 def _list_tensors(folder: Path) -> dict[str, _Source]:
     index = folder / "model.safetensors.index.json"
     names = set(read_json(index)["weight_map"].values()) if index.exists() else None
@@ -71,7 +71,7 @@ def _list_tensors(folder: Path) -> dict[str, _Source]:
         raise FileError(f"{folder} has no safetensors weights.")
     return {name: source for name, source in found.items() if not name.startswith("visual.")}
 
-# %% ../../nbs/weights/05_convert.ipynb #69f623d2
+# %% ../../nbs/weights/05_convert.ipynb #2c226ff9
 _MIXER = {
     "hc_norm": "norm",
     "input_mix_weight_down": "down",
@@ -141,7 +141,7 @@ def _rename(name: str, layers: int) -> tuple[str, str]:
         raise FileError(f"The checkpoint has a tensor that its architecture does not use here: {name}.")
     return prefix, new
 
-# %% ../../nbs/weights/05_convert.ipynb #66ee0588
+# %% ../../nbs/weights/05_convert.ipynb #9c869045
 def _chain(parts: list[_Source], stack: bool) -> _Source:
     rows = (len(parts), parts[0].shape[0]) if stack else (sum(part.shape[0] for part in parts),)
     return _Source((*rows, *parts[0].shape[1:]), lambda: (piece for part in parts for piece in part.pieces()))
@@ -166,12 +166,12 @@ def _join(stored: dict[str, _Source], experts: int) -> dict[str, _Source]:
         joined["mtp.fc"] = left.changed(lambda values: np.hstack([values, right.whole()]), shape)
     return joined
 
-# %% ../../nbs/weights/05_convert.ipynb #2cdb0e47
+# %% ../../nbs/weights/05_convert.ipynb #febd51af
 def _transposed(*grid: int) -> np.ndarray:
     """The order that swaps the middle two axes of a `grid` of four."""
     return np.arange(math.prod(grid)).reshape(grid).swapaxes(1, 2).ravel()
 
-# %% ../../nbs/weights/05_convert.ipynb #7ef52e46
+# %% ../../nbs/weights/05_convert.ipynb #7d6b044f
 _BY_VALUE_HEAD = ("attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt.bias", "ssm_conv1d", "ssm_out")
 
 
@@ -203,7 +203,7 @@ def _adapt(name: str, source: _Source, architecture: str, config: dict[str, Any]
         source = source.changed(lambda values: values + 1)
     return {"post_attention_norm" if (architecture, name) == ("qwen35moe", "ffn_norm") else name: source}
 
-# %% ../../nbs/weights/05_convert.ipynb #46c75424
+# %% ../../nbs/weights/05_convert.ipynb #09e37c44
 def _format(name: str, shape: tuple[int, ...], quant: str) -> Format:
     if len(shape) == 1 or re.search("gate_inp|conv1d|inject|ssm_alpha|ssm_beta|indexer", name):
         return FORMATS["F32"]
@@ -211,7 +211,7 @@ def _format(name: str, shape: tuple[int, ...], quant: str) -> Format:
     choices = [quant, "IQ4_NL", "F16"] if bulk or FORMATS[quant].block == 1 else ["Q8_0", "F16"]
     return next(FORMATS[choice] for choice in choices if shape[-1] % FORMATS[choice].block == 0)
 
-# %% ../../nbs/weights/05_convert.ipynb #c0f0af6d
+# %% ../../nbs/weights/05_convert.ipynb #c6b4802b
 _HASH = {
     "layer_multipliers": "layer_multipliers",
     "ngram_heads_offsets": "head_offsets",

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMATS', 'WRITABLE', 'Format', 'dequantize', 'writable', 'quantize', 'random_blocks']
 
-# %% ../../nbs/weights/00_formats.ipynb #3513a1db
+# %% ../../nbs/weights/00_formats.ipynb #ed9f4b8f
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ import numpy as np
 
 from ..errors import SettingError
 
-# %% ../../nbs/weights/00_formats.ipynb #3c950c5b
+# %% ../../nbs/weights/00_formats.ipynb #fd2f1dfc
 @dataclass(frozen=True)
 class Format:
     """A GGUF tensor type, which keeps `block` values in `size` bytes."""
@@ -32,7 +32,7 @@ class Format:
             raise SettingError(f"{self.name} has blocks of {self.block}, which do not fill a row of {values} values.")
         return values // self.block * self.size
 
-# %% ../../nbs/weights/00_formats.ipynb #5834ded4
+# %% ../../nbs/weights/00_formats.ipynb #0ce704f1
 _IN_GGUF = """F32 F16 BF16 Q8_0 Q5_1 Q5_0 Q4_1 Q4_0 Q6_K Q5_K Q4_K Q3_K Q2_K
     IQ4_NL IQ4_XS IQ3_S IQ3_XXS IQ2_S IQ2_XS IQ2_XXS IQ1_M IQ1_S""".split()
 FORMATS: dict[str, Format] = {
@@ -40,7 +40,7 @@ FORMATS: dict[str, Format] = {
     for kind in (gguf.GGMLQuantizationType[name] for name in _IN_GGUF)
 } | {"Q2_0": Format("Q2_0", 42, 64, 18)}
 
-# %% ../../nbs/weights/00_formats.ipynb #f484a41a
+# %% ../../nbs/weights/00_formats.ipynb #3bb84fda
 _PAIRS = np.array([0, 2, 4, 6], np.uint8)  # where Q2_0's four codes lie in a byte
 
 
@@ -55,7 +55,7 @@ def dequantize(blocks: np.ndarray, format: Format) -> np.ndarray:
         values = gguf.dequantize(packed, gguf.GGMLQuantizationType(format.id))
     return values.reshape(*blocks.shape[:-1], blocks.shape[-1] // format.size * format.block)
 
-# %% ../../nbs/weights/00_formats.ipynb #42b01957
+# %% ../../nbs/weights/00_formats.ipynb #0934ba56
 def _fit(blocks: np.ndarray, levels: np.ndarray, targets: tuple[float, ...]) -> tuple[np.ndarray, np.ndarray]:
     """Float16 scales `[n, 1]` and codes `[n, block]` that bring `scale * levels[code]` close to `blocks`."""
     # The levels are integers, so the nearest one changes only at multiples of a half: a table finds it.
@@ -77,7 +77,7 @@ def _fit(blocks: np.ndarray, levels: np.ndarray, targets: tuple[float, ...]) -> 
     stored = best.astype(np.float16)
     return stored, nearest.take(cells(stored.astype(np.float32)), mode="clip")
 
-# %% ../../nbs/weights/00_formats.ipynb #bd9239f2
+# %% ../../nbs/weights/00_formats.ipynb #39928534
 WRITABLE = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "IQ4_NL", "Q2_0")
 _PIECE = 1 << 17  # values
 
@@ -112,7 +112,7 @@ def quantize(values: np.ndarray, format: Format) -> np.ndarray:
         pieces = threads.map(partial(_pack, format=format), np.split(flat, range(_PIECE, flat.size, _PIECE)))
         return np.concatenate(list(pieces)).reshape(*values.shape[:-1], row_bytes)
 
-# %% ../../nbs/weights/00_formats.ipynb #ad669e8f
+# %% ../../nbs/weights/00_formats.ipynb #9f7b6f80
 _SCALE_AT = {"Q2_K": 80, "Q3_K": 108, "Q6_K": 208}  # elsewhere the scale comes first
 _OFFSET = {"Q4_1": -7.5, "Q5_1": -15.5, "Q2_K": 1.5, "Q4_K": 7.5, "Q5_K": 15.5}  # in scales: it centres the codes
 

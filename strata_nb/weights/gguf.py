@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Tensor', 'shard_names', 'ModelFile', 'LazyTensor', 'write_gguf']
 
-# %% ../../nbs/weights/01_gguf.ipynb #caf22d76
+# %% ../../nbs/weights/01_gguf.ipynb #ffa04217
 import math
 import mmap
 import os
@@ -23,7 +23,7 @@ from ..errors import FileError
 from ..files import atomic
 from .formats import FORMATS, Format
 
-# %% ../../nbs/weights/01_gguf.ipynb #a9523a85
+# %% ../../nbs/weights/01_gguf.ipynb #7624e6a9
 _NUMBERS = {0: "u1", 1: "i1", 2: "u2", 3: "i2", 4: "u4", 5: "i4", 6: "f4", 7: "?", 10: "u8", 11: "i8", 12: "f8"}
 _STRING, _ARRAY = 8, 9
 _CUT_SHORT = "the download was cut short or the file is damaged"
@@ -76,7 +76,7 @@ class _Cursor:
         numbers = np.frombuffer(self.take(count * dtype.itemsize), dtype)
         return numbers.copy() if is_array else numbers.item()
 
-# %% ../../nbs/weights/01_gguf.ipynb #367eaf48
+# %% ../../nbs/weights/01_gguf.ipynb #e61bdcc3
 def _map(path: Path) -> mmap.mmap:
     """Map a file, if it starts like a GGUF."""
     try:
@@ -94,7 +94,7 @@ def _map(path: Path) -> mmap.mmap:
         raise FileError(f"{path} has only {len(start)} bytes: {_CUT_SHORT}.")
     raise FileError(f"{path} is not a GGUF file: it starts with {start[:8]!r}.")
 
-# %% ../../nbs/weights/01_gguf.ipynb #463d46d4
+# %% ../../nbs/weights/01_gguf.ipynb #dbe4fbc9
 @dataclass(eq=False)
 class Tensor:
     """A packed tensor. `shape` counts values, in numpy's order; `data` is uint8 `[*shape[:-1], row_bytes]`."""
@@ -130,7 +130,7 @@ def _read_entry(cursor: _Cursor) -> _Entry:
         raise FileError(f"{cursor.path} is damaged: {name} has shape {shape}, not whole blocks of {format.name}.")
     return _Entry(name, format, shape, offset)
 
-# %% ../../nbs/weights/01_gguf.ipynb #532b0245
+# %% ../../nbs/weights/01_gguf.ipynb #e985fe20
 def _check_extents(entries: list[_Entry], available: int, alignment: int, path: Path) -> None:
     """Refuse a table whose tensors overlap, or need more than the `available` bytes of data."""
     entries = sorted(entries, key=lambda entry: entry.offset)
@@ -169,7 +169,7 @@ def _read(data: mmap.mmap, path: Path) -> tuple[dict[str, Any], list[Tensor]]:
         for name, format, shape, at in entries
     ]
 
-# %% ../../nbs/weights/01_gguf.ipynb #5740bb15
+# %% ../../nbs/weights/01_gguf.ipynb #6ba74c24
 def _unfuse(tensor: Tensor, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> list[Tensor]:
     """The tensors stacked in `tensor`, or itself if it is not a fused one."""
 
@@ -207,13 +207,13 @@ def _unfuse(tensor: Tensor, tensors: Mapping[str, Tensor], metadata: Mapping[str
         for part, view in zip(parts, views, strict=True)
     ]
 
-# %% ../../nbs/weights/01_gguf.ipynb #2e259ced
+# %% ../../nbs/weights/01_gguf.ipynb #e6f1dd95
 def shard_names(name: str) -> list[str]:
     """The names of all the files of the model that file `name` belongs to, in order."""
     match = re.fullmatch(r"(.*)-\d{5}-of-(?!00000)(\d{5})\.gguf", name)
     return [f"{match[1]}-{i + 1:05}-of-{match[2]}.gguf" for i in range(int(match[2]))] if match else [name]
 
-# %% ../../nbs/weights/01_gguf.ipynb #bd98a7cf
+# %% ../../nbs/weights/01_gguf.ipynb #aede4ac8
 class ModelFile:
     """A GGUF model, whole or split, opened from any of its shards."""
 
@@ -260,7 +260,7 @@ class ModelFile:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-# %% ../../nbs/weights/01_gguf.ipynb #ab7286cc
+# %% ../../nbs/weights/01_gguf.ipynb #e06d2a35
 def _text(string: str) -> bytes:
     raw = string.encode()
     return struct.pack("<Q", len(raw)) + raw
@@ -280,7 +280,7 @@ def _encode(value: Any) -> bytes:
     head = struct.pack("<IIQ", _ARRAY, kind, numbers.size) if numbers.ndim else struct.pack("<I", kind)
     return head + numbers.tobytes()
 
-# %% ../../nbs/weights/01_gguf.ipynb #a57090dd
+# %% ../../nbs/weights/01_gguf.ipynb #50222848
 @dataclass(eq=False)
 class LazyTensor:
     """A tensor to write, whose packed bytes arrive in pieces."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DEFAULT_MODEL', 'resolve']
 
-# %% ../../nbs/weights/06_hub.ipynb #96d5410a
+# %% ../../nbs/weights/06_hub.ipynb #077dd1b4
 import hashlib
 import os
 import re
@@ -21,10 +21,10 @@ from .convert import convert
 from .formats import writable
 from .gguf import shard_names
 
-# %% ../../nbs/weights/06_hub.ipynb #c5afc890
+# %% ../../nbs/weights/06_hub.ipynb #34ac1643
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
-# %% ../../nbs/weights/06_hub.ipynb #bff9cd8c
+# %% ../../nbs/weights/06_hub.ipynb #21672cb7
 def _packs(files: Iterable[str]) -> dict[str, str]:
     """The label of each pack among `files`, by the name of its first shard."""
     packs = {}
@@ -35,7 +35,7 @@ def _packs(files: Iterable[str]) -> dict[str, str]:
             packs[shard_names(file)[0]] = label[0] if label else stem
     return packs
 
-# %% ../../nbs/weights/06_hub.ipynb #b5b433d2
+# %% ../../nbs/weights/06_hub.ipynb #c28c1978
 def _choose(packs: dict[str, str], tag: str, where: str) -> str:
     """The first shard of the one pack that `tag` names."""
     word = re.compile(rf"(?<![a-z0-9]){re.escape(tag)}(?!\w)" if tag else "", re.I)
@@ -47,7 +47,7 @@ def _choose(packs: dict[str, str], tag: str, where: str) -> str:
     problem = "several packs" if found else f"no pack {tag}"
     raise FileError(f"{where} has {problem}. Add a colon and one of these to its name: {choices}.")
 
-# %% ../../nbs/weights/06_hub.ipynb #c6410b33
+# %% ../../nbs/weights/06_hub.ipynb #2d3d15ae
 _VERSION = 1  # raise it whenever the converter's output changes
 
 
@@ -63,7 +63,7 @@ def _converted(folder: Path, quant: str, name: str) -> Path:
         convert(folder, target, quant, name)
     return target
 
-# %% ../../nbs/weights/06_hub.ipynb #c2c43f40
+# %% ../../nbs/weights/06_hub.ipynb #b1fae1fa
 def _download(repo: str, tag: str, quant: str) -> Path:
     """The first shard of a pack, or else the folder of a checkpoint."""
     files = huggingface_hub.list_repo_files(repo)
@@ -98,7 +98,7 @@ def _from_hub(repo: str, tag: str, quant: str) -> Path:
         partial.write_text(str(path.absolute()), encoding="utf-8")
     return path
 
-# %% ../../nbs/weights/06_hub.ipynb #87cb76b7
+# %% ../../nbs/weights/06_hub.ipynb #3a1c59ec
 def resolve(source: str | os.PathLike[str] | None = None, quant: str = "Q8_0") -> Path:
     """The GGUF file for a path or a hub id (`repo` or `repo:PACK`), fetched and converted if need be."""
     text = os.path.expanduser(DEFAULT_MODEL if source is None else source)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SPLITS', 'NORMAL', 'CONTROL', 'ADDED', 'UNUSED', 'Tokenizer']
 
-# %% ../../nbs/weights/03_tokenizer.ipynb #c82393e0
+# %% ../../nbs/weights/03_tokenizer.ipynb #c3618acf
 import codecs
 import re
 import uuid
@@ -18,7 +18,7 @@ from tokenizers import pre_tokenizers
 from ..errors import FileError, PromptError
 from .chat import render, split_thinking
 
-# %% ../../nbs/weights/03_tokenizer.ipynb #5aba1c45
+# %% ../../nbs/weights/03_tokenizer.ipynb #b0662c44
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _QWEN2 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -38,12 +38,12 @@ def _splitter(name: str) -> pre_tokenizers.PreTokenizer:
     steps = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in SPLITS[name]]
     return pre_tokenizers.Sequence([*steps, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
 
-# %% ../../nbs/weights/03_tokenizer.ipynb #02cfb67f
+# %% ../../nbs/weights/03_tokenizer.ipynb #b6bc4a30
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTES = {chr(byte): bytes([byte]) for byte in _PRINTABLE}
 _BYTES |= {chr(256 + i): bytes([byte]) for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
 
-# %% ../../nbs/weights/03_tokenizer.ipynb #d08dcf47
+# %% ../../nbs/weights/03_tokenizer.ipynb #089e4bfc
 NORMAL, CONTROL, ADDED, UNUSED = 1, 3, 4, 5  # GGUF's kinds of token
 _TURN_ENDS = ("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>")
 
@@ -61,7 +61,7 @@ def _defuse(value: Any, controls: re.Pattern[str], mark: str) -> Any:
         return {_defuse(key, controls, mark): _defuse(item, controls, mark) for key, item in value.items()}
     return [_defuse(item, controls, mark) for item in value] if isinstance(value, list | tuple) else value
 
-# %% ../../nbs/weights/03_tokenizer.ipynb #f7f15e74
+# %% ../../nbs/weights/03_tokenizer.ipynb #756ca333
 class Tokenizer:
     """A model's byte-pair tokenizer and chat template."""
 
