@@ -15,7 +15,19 @@ INLINE float exponential(float x) {
 
 INLINE float sigmoid(float x) { return 1.0f / (1.0f + exponential(-x)); }
 INLINE float silu(float x) { return x * sigmoid(x); }
+
+// For what only the GPU computes, or need not match it to the bit.
+#if GPU
+INLINE float fast_exponential(float x) { return __expf(x); }
+INLINE float fast_sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
+#else
+#define fast_exponential exponential
+#define fast_sigmoid sigmoid
+#endif
+INLINE float fast_silu(float x) { return x * fast_sigmoid(x); }
+
 INLINE float inverse_rms(float squares, int n, float eps) { return 1.0f / sqrtf(squares / n + eps); }
+INLINE u16 to_finite_half(float x) { return to_half(MAX(-65504.0f, MIN(65504.0f, x))); }
 
 // 32 activations. The sums of q (each half's, then both) let a product take out the weights' bias and minimum.
 #if GPU
@@ -24,11 +36,13 @@ struct __align__(16) Int8Block { int q[8]; float scale; int sums[3]; };
 typedef struct { int q[8]; float scale; int sums[3]; } Int8Block;
 #endif
 
-// A warp stores the 32 values that it OWNs as the given group of a row, in both forms.
+// A warp stores the 32 values that it OWNs as the given group of a row, in the forms that x has room for.
 INLINE void publish(const Activations *x, int row, int group, const float *values) {
   i64 index = (i64)row * (x->width / 32) + group;
   Int8Block *block = (Int8Block *)x->blocks + index;
-  float *floats = x->values + index * 32;
+  if (x->values) OWN(j, i, 32) x->values[index * 32 + i] = values[j];
+  if (GPU && x->halves) OWN(j, i, 32) x->halves[index * 32 + i] = to_finite_half(values[j]);
+  if (!x->blocks) return;
   u32 largest = 0;
   OWN(j, i, 32) largest = MAX(largest, float_bits(values[j]) & 0x7fffffff);
   float peak = bits_float(warp_max(largest)), inverse = peak > 1e-30f ? 127.0f / peak : 0.0f;
@@ -36,7 +50,6 @@ INLINE void publish(const Activations *x, int row, int group, const float *value
   int halves = 0;  // both sums at once, 16 bits apart
   OWN(j, i, 32) q[j] = (signed char)(int)rintf(values[j] * inverse);
   OWN(j, i, 32) halves += q[j] * (i < 16 ? 1 : 65536);
-  OWN(j, i, 32) floats[i] = values[j];
   OWN(j, i, 32) ((signed char *)block->q)[i] = q[j];
   halves = warp_count(halves);
   if (LANE == 0) {

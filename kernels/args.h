@@ -3,8 +3,8 @@
 
 // ---- Operands
 
-// Rows of inputs, twice: as floats for float weights, and as int8 blocks for quantised ones.
-typedef struct { float *values; void *blocks; int width; } Activations;
+// Rows of inputs, in whichever forms their readers want: floats, int8 blocks, or halves for the tensor cores.
+typedef struct { float *values; void *blocks; unsigned short *halves; int width; } Activations;
 
 // Weights in tiles of 32 rows. In an expert, `address` counts from the expert's first byte.
 typedef struct { unsigned long long address; int type, tiles, tile_bytes; } Matrix;
@@ -20,52 +20,90 @@ typedef struct {
   int top_k;
 } SamplingArgs;
 
-// Written by Python. It stays fixed from a window's second kernel on, so kernels may read it before they wait.
+// One pass of the model. It stays fixed from a program's second kernel on, so kernels may read it before they wait.
 typedef struct {
+  // Written by Python
   SamplingArgs sampling;
-  int position, rows;
-  int head_first, head_rows;  // the rows that get logits
-  int sample;                 // whether to draw a token from the first of those
-  int admit;                  // whether what crosses the link stays
-  float link_share;
+  int rows;
+  int drafts;          // how many of the last rows may be taken back
+  int all_logits;      // or only those of the last certain row and the drafts
+  int sample;          // whether to draw tokens
+  int continues;       // whether it goes on with a reply, which may have ended since Python last looked
+  int end, stops[8];   // the position of the last token to draw, and the tokens that end a reply sooner
+  int prompt_end;      // how far the reader may look ahead
+  int vocab, draft_vocab;
+  float draft_floor;   // the probability below which the drafter gives up
+  int admit;           // whether what crosses the link stays
+  int tail_skip;
+  float link_ns;       // the least time that a byte takes over the link
+  // Worked out on the device
+  int position;
+  int replay;          // drafts that the last window accepted, which the recurrent state has yet to take in
+  int head_first, head_rows, drawn_position;
+  // For the MTP layer: rows times streams, where its inputs start (-1 is the carried state), and the row to carry
+  int stream_rows, state_first, embedded_first, carry;
 } Window;
+
+// Where the text stands. Only the device knows, since it alone has seen which drafts were accepted.
+typedef struct { int position, replay, ended, drafted, inputs[8], drawn[8]; float confidence; } Cursor;
+
+// One run of the planner, with the times at which it ended and the GPU's and the pool's experts were done.
+typedef struct { long long planned, computed, served, ticket; int layer, rows, hits, linked, pooled, skipped; } Visit;
+
+// How a window went.
+typedef struct { long long opened, closed; int position, rows, drafts, accepted, tokens, ended, visits; } Outcome;
 
 // Mapped host memory through which the GPU and the pool talk. Each writer has a cache line of its own.
 typedef struct {
-  long long request, after_request[7];  // GPU: ticket << 16 | job
-  long long served, after_served[7];    // pool: the last request it has finished
-  long long launched, after_launched[7];  // Python: windows queued so far
-  long long finished, timed_out, after_finished[6];  // GPU
-  Window window;  // GPU: the window in flight, for the pool's jobs
+  long long request, after_request[7];                // GPU: ticket << 16 | job
+  long long served, unread, after_served[6];          // pool: the last request finished; whether a read failed
+  long long launched, after_launched[7];              // Python: windows queued so far
+  long long finished, timed_out, after_finished[6];   // GPU
+  int span[16];                                       // GPU: the position, rows and prompt's end, for the reader
+  int job_ns[1024];                                   // pool: how long each ticket took
 } Mailbox;
 
 // The GPU's side of that talk, in its own memory.
-typedef struct { Mailbox *mailbox; long long tickets, awaited, windows, patience_ns; } Courier;
+typedef struct {
+  Mailbox *mailbox;
+  Visit *visits;
+  long long patience_ns, tickets, awaited, windows, visited, opened, link_busy_until, routed_layer;
+} Courier;
 
-typedef struct { Courier *courier; const int *orders[2]; int *copy; int words, job; } OpenArgs;
+typedef struct { Courier *courier; Cursor *cursor; const int *orders[2]; int *copy, words; } OpenArgs;
+typedef struct { Courier *courier; Cursor *cursor; Window *trunk, *draft; int *tokens, streams, job; } BeginArgs;
+typedef struct { Courier *courier; int job; } PostArgs;
 typedef struct { Courier *courier; const Window *window; const float *rows; Activations out; } ReceiveArgs;
+
+typedef struct { Outcome *outcome; Visit *visits; short *routing; unsigned char *resident; } Report;
 typedef struct {
   Courier *courier;
-  const unsigned char *served;
+  Cursor *cursor;
+  const Window *trunk;
+  Window *draft;
   const unsigned long long *table;
-  unsigned char *reports[2];
-  int experts;
+  const short *routing;
+  Report reports[2];
+  int *tokens, *seen;
+  int experts, used, streams;
 } CloseArgs;
 
 // ---- Dense layers
 
 typedef struct {
-  const int *rows, *first_row;
+  const int *rows, *first_row, *outputs;  // the last two may be null: from row 0, and every output
   Activations x;
   Matrix matrices[5];
   float *out;  // [row][split][tiles * 32]
   int tiles, splits, ways;
 } MatmulArgs;
 
+typedef struct { Matrix matrices[5]; unsigned short *out; int tiles, columns; } ExpandArgs;
+
 typedef struct {
   const Window *window;
-  Courier *courier;                    // set if the pool may have computed some terms
-  const float *terms, *pool_terms;     // [row][term][width]
+  Courier *courier;                    // set if the terms are experts, of which the pool may have computed some
+  const float *terms, *pool_terms;     // [row][term][width], or with `by_stream` [row][stream][term][width]
   const float *weights;                // [row][term], or null for ones
   const unsigned char *from_pool;      // [row][term]
   const float *gains;                  // [row][stream], or null to use `gain`
@@ -74,13 +112,14 @@ typedef struct {
   const float *norm;
   Activations normed;
   float gain, eps;
-  int streams;
+  int streams, by_stream;
 } ResidualArgs;
 
 typedef struct {
   const Window *window;
   Columns low, inject;  // each in SPLITS partial sums
-  Activations normed, out;
+  Columns gates;
+  Activations code, normed, out;
   Matrix up;
   float *gains;
 } MixArgs;
@@ -89,7 +128,8 @@ typedef struct {
   const Window *window;
   Columns qkv, gate, beta, alpha;
   const float *conv, *rate, *bias, *norm;
-  float *state, *history;
+  float *state, *history, *log;
+  float *mixed, *rates, *outputs;  // between a long chunk's kernels
   Activations out;
   float eps;
   int key_heads, heads, sigmoid_gate;
@@ -98,13 +138,15 @@ typedef struct {
 typedef struct {
   const Window *window;
   Columns q, k, v, index_q, index_k;
-  const float *q_norm, *k_norm, *index_q_norm, *index_k_norm, *rope;
-  float *queries, *index_queries, *index_keys, *index_history, *scores, *partials;
-  unsigned short *keys, *values;  // [kv head][context][HEAD] halves
+  const float *q_norm, *k_norm, *index_q_norm, *index_k_norm, *frequencies;
+  float *queries, *index_queries, *index_history, *scores, *partials;
+  unsigned short *index_keys;
+  unsigned char *near, **far;  // the KV cache: `resident` cells on the device, and where the others are
   int *chosen;
   Activations out;
-  float eps, scale;
-  int kv_heads, context, splits;
+  float eps, scale, rope_gain;
+  int kv_heads, resident, splits;
+  int first_row, slab;  // the rows that this launch takes
 } AttentionArgs;
 
 typedef struct {
@@ -116,34 +158,57 @@ typedef struct {
   int width, streams, taps, dilation;
 } NgramArgs;
 
+typedef struct {
+  const Window *window;
+  const float *embedded, *states, *embedding_norm, *state_norm;
+  float *carried;
+  Activations out;
+  float eps;
+  int streams;
+} JoinArgs;
+
 // ---- Experts
 
 // An expert and the (row, choice) pairs that want it. With a `source`, it must first be copied from there.
 typedef struct { unsigned long long weights, source; int first, count, shared; } Job;
 typedef struct { int *count; Job *jobs; int *pairs; } Jobs;
 
+// One layer's experts, and where each may be.
+typedef struct {
+  unsigned long long *table;             // every expert's address in the cache, or 0
+  unsigned long long store, pool_store;  // in RAM, as the GPU and the pool address it
+  unsigned long long staging[2];         // where a long chunk puts the missing ones of each half
+  unsigned long long expert_bytes;
+  int index, first_expert;
+} Layer;
+
 typedef struct {
   const Window *window;
   Courier *courier;
-  Columns logits, shared_logit;  // each in SPLITS partial sums
+  Layer layer;
+  Columns logits, shared_logit;  // each in SPLITS partial sums; null if the choices are already made
   Activations x, pool_x;
   Jobs gpu, pool;
-  int *choices;                  // [row][choice]
+  int *choices, *wanted;         // [row][choice], and a long chunk's count of rows for each expert
   float *weights;
-  unsigned char *from_pool, *served;
-  unsigned long long *table;     // every expert's address in the cache, or 0
+  unsigned char *from_pool;
+  short *routing;                // [visit][row][choice], for the report
   const float *priority;
+  const float *shares;           // how many of 0 to 32 misses take the link
   const int *victims;            // experts to evict, first first; -1 ends the queue
   int *victims_used;
-  unsigned long long store, pool_store;  // the layer's experts in RAM, as the GPU and the pool address them
-  unsigned long long expert_bytes, shared_expert;
-  int first_expert, job, float_input;
   float *credit;                 // the fraction of a miss that the link is owed
+  unsigned long long shared_expert;
+  int job, float_input;
 } RouteArgs;
+
+typedef struct { const Window *window; Courier *courier; Layer layer; const int *wanted; int half, experts; } FetchArgs;
 
 typedef struct { Matrix gate, up, down; } Ffn;
 
 typedef struct {
+  const Window *window;
+  Courier *courier;
   Jobs work;
   Ffn ffns[2];  // routed, shared
   Activations x, hidden;
@@ -156,27 +221,28 @@ typedef struct {
 
 typedef struct {
   const Window *window;
-  const float *logits;
-  float *scores, *peaks;
-  int *seen;  // twice the times a token was generated, plus one if the prompt has it
-  int *tokens;
+  Cursor *cursor;
+  Columns logits;
+  float *scores, *peaks, *masses;
+  const int *seen;  // twice the times a token was generated, plus one if the prompt has it
   float logit_scale;
 } SampleArgs;
 
 // ---- Host only
 
-typedef struct { const unsigned char *data; long long row_bytes; int type, columns; } Table;
+// Rows as a file has them: in memory, or at `offset` in an open `file`.
+typedef struct { const unsigned char *data; long long offset, row_bytes; int file, type, columns; } Table;
 
 typedef struct { Table table; unsigned char *out; long long rows, batches, batch_stride, out_stride; } RepackArgs;
 typedef struct { Table table; float *out; long long rows; } DequantizeArgs;
 
 typedef struct {
-  const Window *window;
+  Mailbox *mailbox;
   const int *tokens;
-  Table embedding, ngrams;
-  float *embedded, *ngram_rows;
-  const unsigned long long *multipliers, *sizes, *offsets;
-  int heads, heads_per_ngram, reset_token;
+  Table table;
+  float *out;
+  const unsigned long long *multipliers, *sizes, *offsets;  // null if a token's id is its row
+  int heads, heads_per_ngram, reset_token, ahead;
 } ReadArgs;
 
 typedef struct { void *kernel; const void *args; } Step;

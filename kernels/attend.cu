@@ -1,99 +1,101 @@
-// Attention over the KV cache. A row's cells are split over tasks, and a second kernel joins the parts.
-// The split follows from the row's own position, so other rows never change its result. Constants: see attention.h.
-#define BLOCK_THREADS 512
+// Attention over one split of the KV cache, on the tensor cores. A warp is a task: one split of one KV head of one
+// row, for the up to 16 query heads that share it. Constants: see attention.h.
+#define BLOCK_THREADS 32
+#define BLOCKS_PER_SM 8
 #include "attention.h"
+#include "tensor.h"
 
-#define CELLS 64            // scored at once
-#define PARTIAL (HEAD + 4)  // a part's weighted values, then its largest score and the sum of its weights
-#define MAX_SPLITS 64
-#define DIMS CEIL(HEAD, THREADS)
-#define MY_DIMS(j, i) for (int j = 0, i = THREAD; j < DIMS; j++, i += THREADS) if (!GPU || i < HEAD)
+#define SPANS CEIL(HEAD, 64)
 
-INLINE int cells_a_split(const AttentionArgs *a, int position) { return MAX(32, CEIL(cells_seen(position), a->splits)); }
+// Dimensions `at` to `at + 7` of a key or a value.
+INLINE uint4 load_eight(const u8 *part, int bits, int at) {
+  if (bits == 16) return *(const uint4 *)(part + 2 * at);
+  u32 scale = ((const u16 *)(part + HEAD * bits / 8))[at / 32] * 0x10001u, shift = at / 32 % 2 * 4;
+  uint2 codes = *(const uint2 *)(part + (bits == 8 ? at : at / 64 * 32 + at % 32));
+  if (bits == 8) return halves_of(codes.x, codes.y, 128, scale, 0);
+  return halves_of(codes.x >> shift & 0x0f0f0f0f, codes.y >> shift & 0x0f0f0f0f, 8, scale, 0);
+}
 
-// A task is one split of one KV head of one row, for all the query heads that share it.
-KERNEL(attend, AttentionArgs) {
-  SHARED float queries[GROUP][HEAD], weights[GROUP][CELLS], peaks[GROUP], sums[GROUP], rescales[GROUP];
-  SHARED int cells[CELLS];
-  int start = a->window->position;
-  TASKS(task, a->window->rows * a->kv_heads * a->splits) {
-    int split = task % a->splits, kv_head = task / a->splits % a->kv_heads, row = task / a->splits / a->kv_heads;
-    int position = start + row, share = cells_a_split(a, position), end = MIN(cells_seen(position), (split + 1) * share);
-    if (split * share >= end) continue;
-    const u16 *keys = a->keys + (i64)kv_head * a->context * HEAD, *values = a->values + (i64)kv_head * a->context * HEAD;
-    i64 first_head = ((i64)row * a->kv_heads + kv_head) * GROUP;
-    float out[GROUP][DIMS] = {{0}};
-    WAIT();
-    UNROLL_SOME EACH(i, GROUP * HEAD) (&queries[0][0])[i] = a->queries[first_head * HEAD + i];
-    EACH(g, GROUP) peaks[g] = -1e30f, sums[g] = 0;
-    for (int first = split * share; first < end; first += CELLS) {
-      int count = MIN(CELLS, end - first);
-      SYNC();
-      EACH(c, count) {
-        cells[c] = cell_at(a, row, position, first + c);
-        for (int i = 0; i < HEAD; i += 64) prefetch_line(keys + (i64)cells[c] * HEAD + i), prefetch_line(values + (i64)cells[c] * HEAD + i);
-      }
-      SYNC();
-      WARPS(c, count) {
-        float key[SLOTS(HEAD)], scores[GROUP];
-        OWN(j, i, HEAD) key[j] = from_half(keys[(i64)cells[c] * HEAD + i]);
-        UNROLL for (int g = 0; g < GROUP; g++) {
-          float score = 0;
-          OWN(j, i, HEAD) score += queries[g][i] * key[j];
-          scores[g] = warp_sum(score);
-        }
-        if (LANE == 0) UNROLL for (int g = 0; g < GROUP; g++) weights[g][c] = scores[g];
-      }
-      SYNC();
-      WARPS(g, GROUP) {
-        float earlier = peaks[g], sum = 0;
-        u32 largest = sortable(earlier);
-        LANES(c, count) largest = MAX(largest, sortable(weights[g][c]));
-        float peak = unsorted(warp_max(largest)), rescale = exponential(earlier - peak);
-        LANES(c, count) sum += weights[g][c] = exponential(weights[g][c] - peak);
-        sum = warp_sum(sum);
-        if (LANE == 0) peaks[g] = peak, sums[g] = sums[g] * rescale + sum, rescales[g] = rescale;
-      }
-      SYNC();
-      UNROLL for (int g = 0; g < GROUP; g++) MY_DIMS(j, i) out[g][j] *= rescales[g];
-      if (THREAD < HEAD) UNROLL_SOME for (int c = 0; c < count; c++) {
-        float value[DIMS];
-        MY_DIMS(j, i) value[j] = from_half(values[(i64)cells[c] * HEAD + i]);
-        UNROLL for (int g = 0; g < GROUP; g++) MY_DIMS(j, i) out[g][j] = fmaf(weights[g][c], value[j], out[g][j]);
-      }
+INLINE float quad_max(float x) {
+  x = fmaxf(x, __shfl_xor_sync(~0u, x, 1));
+  return fmaxf(x, __shfl_xor_sync(~0u, x, 2));
+}
+
+// Of a lane's pairs, the first belongs to head QUAD and the second to head QUAD + 8.
+struct Softmax { float peaks[2], sums[2], out[SPANS][8][4]; };
+
+// Turns the scores of 16 cells into weights, and rescales what has been summed if one of them is a new peak.
+INLINE void weigh(Softmax &s, float scores[2][4]) {
+  float rescales[2];
+  UNROLL for (int h = 0; h < 2; h++) {
+    float largest = fmaxf(fmaxf(scores[0][2 * h], scores[0][2 * h + 1]), fmaxf(scores[1][2 * h], scores[1][2 * h + 1]));
+    float peak = fmaxf(s.peaks[h], quad_max(largest));
+    rescales[h] = fast_exponential(s.peaks[h] - peak), s.peaks[h] = peak, s.sums[h] *= rescales[h];
+    UNROLL for (int i = 0; i < 4; i++) s.sums[h] += scores[i / 2][2 * h + i % 2] = fast_exponential(scores[i / 2][2 * h + i % 2] - peak);
+  }
+  if (!warp_max(rescales[0] != 1 || rescales[1] != 1)) return;
+  UNROLL for (int i = 0; i < SPANS * 32; i++) s.out[i / 32][i / 4 % 8][i % 4] *= rescales[i % 4 / 2];
+}
+
+// Values lie by cell and the product wants them by dimension, so each pair is picked from two cells.
+INLINE void add_values(Softmax &s, float weights[2][4], const u8 *const *values) {
+  u32 p[4];
+  UNROLL for (int i = 0; i < 4; i++) p[i] = pair_of(weights[i / 2][i % 2 * 2], weights[i / 2][i % 2 * 2 + 1]);
+  UNROLL for (int span = 0; span < SPANS; span++) {
+    u32 v[4][4];
+    UNROLL for (int c = 0; c < 4; c++) {
+      uint4 eight = load_eight(values[c], VALUE_BITS, HEAD % 64 ? MIN(64 * span + 8 * QUAD, HEAD - 8) : 64 * span + 8 * QUAD);
+      v[c][0] = eight.x, v[c][1] = eight.y, v[c][2] = eight.z, v[c][3] = eight.w;
     }
-    UNROLL for (int g = 0; g < GROUP; g++) {
-      float *partial = a->partials + ((first_head + g) * a->splits + split) * PARTIAL;
-      MY_DIMS(j, i) partial[i] = out[g][j];
-      if (THREAD == 0) partial[HEAD] = peaks[g], partial[HEAD + 1] = sums[g];
+    UNROLL for (int d = 0; d < 8; d++) {
+      u32 which = d % 2 ? 0x7632 : 0x5410;
+      mma(s.out[span][d], p[0], p[1], p[2], p[3], permute(v[0][d / 2], v[1][d / 2], which), permute(v[2][d / 2], v[3][d / 2], which));
     }
   }
 }
 
-// A task is one query head of one row.
-KERNEL(join_splits, AttentionArgs) {
-  SHARED float shares[MAX_SPLITS];
-  int heads = a->kv_heads * GROUP, start = a->window->position;
-  TASKS(task, a->window->rows * heads) {
-    int row = task / heads, head = task % heads, used = CEIL(cells_seen(start + row), cells_a_split(a, start + row));
-    const float *partials = a->partials + (i64)task * a->splits * PARTIAL;
+KERNEL(attend, AttentionArgs) {
+  SHARED uint4 queries[HEAD / 32][2][WARP];
+  u8 *far = *a->far;
+  TASKS(task, rows_in_slab(a) * a->kv_heads * a->splits) {
+    int split = task % a->splits, kv_head = task / a->splits % a->kv_heads, row = a->first_row + task / a->splits / a->kv_heads;
+    int position = a->window->position + row, share = cells_a_split(a, position);
+    int begin = split * share, end = MIN(cells_seen(position), begin + share);
+    if (begin >= end) continue;
     WAIT();
-    WARPS(only, 1) {
-      u32 largest = 0;
-      float sum = 0;
-      LANES(s, used) largest = MAX(largest, sortable(partials[s * PARTIAL + HEAD]));
-      float peak = unsorted(warp_max(largest));
-      LANES(s, used) sum += partials[s * PARTIAL + HEAD + 1] * (shares[s] = exponential(partials[s * PARTIAL + HEAD] - peak));
-      sum = warp_sum(sum);
-      LANES(s, used) shares[s] /= sum;
+    int next_cell = cell_at(a, row, position, MIN(begin + LANE, end - 1));
+    UNROLL for (int i = 0; i < HEAD / 16; i++) {
+      i64 head = ((i64)row * a->kv_heads + kv_head) * GROUP + MIN(QUAD + i % 2 * 8, GROUP - 1);
+      queries[i / 2][i % 2][LANE] = halves_of(a->queries + head * HEAD + i / 2 * 32 + 8 * IN_QUAD);
     }
-    SYNC();
-    WARPS(group, HEAD / 32) {
-      const float *gate = row_of(a->q, row) + (2 * head + 1) * HEAD + 32 * group;
-      float out[SLOTS(32)] = {0};
-      UNROLL_SOME for (int s = 0; s < used; s++) OWN(j, i, 32) out[j] = fmaf(shares[s], partials[s * PARTIAL + 32 * group + i], out[j]);
-      if (GATED) OWN(j, i, 32) out[j] *= sigmoid(gate[i]);
-      publish(&a->out, row, head * (HEAD / 32) + group, out);
+    Softmax s = {{-1e30f, -1e30f}};
+    for (int first = begin; first < end; first += 32) {
+      int own_cell = next_cell;
+      if (first + 32 < end) next_cell = cell_at(a, row, position, MIN(first + 32 + LANE, end - 1));
+      if (a->splits > 1) UNROLL for (int at = 0; at < CELL_BYTES; at += 128) prefetch_line(cell_bytes(a, far, own_cell, kv_head) + at);
+      UNROLL_NONE for (int half = 0; half < 32 && first + half < end; half += 16) {
+        auto cell = [&](int i) { return cell_bytes(a, far, __shfl_sync(~0u, own_cell, half + i), kv_head); };
+        const u8 *keys[2] = {cell(QUAD), cell(QUAD + 8)}, *values[4];
+        UNROLL for (int c = 0; c < 4; c++) values[c] = cell(c / 2 * 8 + 2 * IN_QUAD + c % 2) + KEY_BYTES;
+        float scores[2][4] = {{0}};
+        UNROLL for (int part = 0; part < HEAD / 32; part++) UNROLL for (int n = 0; n < 2; n++) {
+          mma_twice(scores[n], queries[part][0][LANE], queries[part][1][LANE], load_eight(keys[n], KEY_BITS, 32 * part + 8 * IN_QUAD));
+        }
+        UNROLL for (int i = 0; i < 8; i++) if (first + half + i / 4 * 8 + 2 * IN_QUAD + i % 2 >= end) scores[i / 4][i % 4] = -1e30f;
+        weigh(s, scores);
+        add_values(s, scores, values);
+      }
+    }
+    UNROLL for (int h = 0; h < 2; h++) {
+      s.sums[h] += __shfl_xor_sync(~0u, s.sums[h], 1), s.sums[h] += __shfl_xor_sync(~0u, s.sums[h], 2);
+      if (QUAD + 8 * h >= GROUP) continue;
+      float *partial = partial_of(a, row, kv_head * GROUP + QUAD + 8 * h, split);
+      if (IN_QUAD == 0) partial[HEAD] = s.peaks[h], partial[HEAD + 1] = s.sums[h];
+      UNROLL for (int i = 0; i < 4 * SPANS; i++) {
+        float(*out)[4] = s.out[i / 4] + i % 2 * 4;
+        int at = i / 4 * 64 + 16 * IN_QUAD + i % 4 * 4, c = 2 * h + i % 4 / 2;
+        if (at < HEAD) *(float4 *)(partial + at) = float4{out[0][c], out[1][c], out[2][c], out[3][c]};
+      }
     }
   }
 }

@@ -29,3 +29,10 @@ INLINE void await_pool(Courier *courier) {
   SYNC();
 #endif
 }
+
+// Holds a block back until bytes that it began to copy at `began` would have crossed a slower link.
+INLINE void throttle(Courier *courier, float ns_a_byte, i64 began, int bytes) {
+  if (ns_a_byte == 0 || THREAD) return;
+  i64 due = book_time(&courier->link_busy_until, began, (i64)(ns_a_byte * bytes));
+  while (clock_ns() < due) {}
+}

@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdatomic.h>
 #include <string.h>
+#include <time.h>
 
 #define GPU 0
 #define INLINE static inline __attribute__((always_inline))
@@ -11,6 +12,7 @@
 #define UNROLL _Pragma("GCC unroll 16")
 #define UNROLL_NONE _Pragma("GCC unroll 1")
 #define UNROLL_SOME
+#define UNROLL_MANY
 
 #define THREADS 1
 #define THREAD 0
@@ -19,6 +21,7 @@
 #define SYNC()
 #define SYNC_WARP()
 #define WAIT()
+#define START_NEXT_KERNEL()
 
 // The threads that run one kernel together.
 typedef struct { atomic_int next_task; int size; } Team;
@@ -49,13 +52,31 @@ INLINE u16 to_half(float x) {
 }
 
 #define warp_sum(x) (x)
+#define warp_sum4(x)
 #define warp_max(x) (x)
 #define warp_count(x) (x)
+#define lanes_where(holds) (u32)(holds)
+#define from_first_lane(x) (x)
+#define count_bits(x) (x)
 #define block_sum(x) (x)
 #define block_max(x) (x)
 #define block_prefix(x) 0u
 #define fetch_add(counter, n) ((*(counter) += (n)) - (n))
+#define fetch_min(counter, n) (*(counter) = *(counter) < (n) ? *(counter) : (n))
 #define fresh(type, address) (*(type *)(address))
 #define fence_for_host()
 #define prefetch_line(address) ((void)(address))
 #define block_copy memcpy
+
+static inline i64 clock_ns(void) {
+  struct timespec t;
+  clock_gettime(CLOCK_MONOTONIC, &t);
+  return t.tv_sec * 1000000000ll + t.tv_nsec;
+}
+
+INLINE i64 book_time(i64 *busy_until, i64 from, i64 ns) {
+  i64 seen = *busy_until, end;
+  do end = (seen > from ? seen : from) + ns;
+  while (!__atomic_compare_exchange_n(busy_until, &seen, end, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
+  return end;
+}

@@ -1,88 +1,53 @@
-// Gated DeltaNet, from the projections to the gated, normalised output. Constants: DIM, TAPS.
+// Gated DeltaNet in one kernel, from the projections to the gated, normalised output. Constants: see deltanet.h.
 #define BLOCK_THREADS 1024
-#include "activations.h"
+#include "deltanet.h"
 
-#define BATCH 8     // rows between barriers
-#define COLUMNS 4   // columns of the state that a warp updates at once
-#define HISTORY 16  // past inputs of the convolution, by position. Each head has its own copy, so none waits for another
+#define BATCH 8  // rows between barriers
+#define ROUNDS CEIL(DIM / COLUMNS, THREADS / WARP)
+#define MY_COLUMNS(round, column)                                                                                  \
+  UNROLL_SOME for (int round = 0, column = THREAD / WARP * COLUMNS; round < ROUNDS; round++, column += THREADS / WARP * COLUMNS) \
+    if (column < DIM)
 
-INLINE int channel_of(const DeltaNetArgs *a, int head, int part) {
-  return (part == 2 ? 2 * a->key_heads + head : part * a->key_heads + head % a->key_heads) * DIM;
-}
-
-// A warp makes the query (part 0), key (1) or value (2) of one row.
-INLINE void convolve(const DeltaNetArgs *a, const float *history, int head, int row, int part, float *out) {
-  int channel = channel_of(a, head, part);
-  float x[SLOTS(DIM)] = {0}, squares = 0;
-  UNROLL for (int tap = 0; tap < TAPS; tap++) {
-    int from = row + tap - (TAPS - 1), position = a->window->position + from;
-    const float *input = from >= 0 ? row_of(a->qkv, from) + channel : history + ((position & (HISTORY - 1)) * 3 + part) * DIM;
-    OWN(j, i, DIM) x[j] = fmaf(a->conv[(channel + i) * TAPS + tap], position >= 0 ? input[i] : 0.0f, x[j]);
-  }
-  OWN(j, i, DIM) x[j] = silu(x[j]), squares += x[j] * x[j];
-  float scale = part == 2 ? 1.0f : 1.0f / sqrtf((warp_sum(squares) + 1e-6f) * (part == 0 ? DIM : 1));
-  OWN(j, i, DIM) out[i] = x[j] * scale;
-}
-
-INLINE float softplus(float x) { return x > 20 ? x : log1pf(exponential(x)); }
-
-// A task is one value head. Its state is stored [value][key]: each column of S then evolves on its own.
+// A task is one value head.
 KERNEL(deltanet, DeltaNetArgs) {
-  SHARED float qkv[BATCH][3][DIM], outputs[BATCH][DIM], decays[BATCH], betas[BATCH];
-  int rows = a->window->rows, position = a->window->position;
+  SHARED float qkv[BATCH][3][DIM], outputs[BATCH][DIM], rates[BATCH][2];
+  int rows = a->window->rows, certain = rows - a->window->drafts;
   TASKS(head, a->heads) {
-    float *state = a->state + head * DIM * DIM, *history = a->history + head * HISTORY * 3 * DIM;
-    float rate = a->rate[head], bias = a->bias[head];
-    PREFETCH(state, 4 * DIM * DIM);
+    Columns4 state[ROUNDS];
     PREFETCH(a->norm, 4 * DIM);
+    if (THREAD == 0) prefetch_line(a->rate + head), prefetch_line(a->bias + head);
     for (int part = 0; part < 3; part++) PREFETCH(a->conv + channel_of(a, head, part) * TAPS, 4 * DIM * TAPS);
-    for (int back = 1; back < TAPS; back++) PREFETCH(history + ((position - back) & (HISTORY - 1)) * 3 * DIM, 12 * DIM);
+    for (int back = 1; back < TAPS; back++) PREFETCH(history_at(a, head, a->window->position - back, 0), 12 * DIM);
+    MY_COLUMNS(round, column) load_state(a, head, column, state[round]);
     WAIT();
+    if (!rows) MY_COLUMNS(round, column) store_state(a, head, column, state[round]);
     for (int first = 0; first < rows; first += BATCH) {
       int count = MIN(BATCH, rows - first);
       WARPS(item, 4 * count) {
         int r = item / 4, part = item % 4;
-        if (part < 3) convolve(a, history, head, first + r, part, qkv[r][part]);
-        else if (LANE == 0) {
-          betas[r] = sigmoid(row_of(a->beta, first + r)[head]);
-          decays[r] = exponential(rate * softplus(row_of(a->alpha, first + r)[head] + bias));
-        }
+        if (part < 3) convolve(a, head, first + r, part, qkv[r][part]);
+        else if (LANE == 0) make_rates(a, head, first + r, rates[r]);
       }
       SYNC();
-      WARPS(item, DIM / COLUMNS) {
-        float s[COLUMNS][SLOTS(DIM)], *stored = state + item * COLUMNS * DIM;
-        UNROLL for (int c = 0; c < COLUMNS; c++) OWN(j, i, DIM) s[c][j] = position + first ? stored[c * DIM + i] : 0.0f;
-        for (int r = 0; r < count; r++) {
-          const float *query = qkv[r][0], *key = qkv[r][1], *value = qkv[r][2] + item * COLUMNS;
-          float read[COLUMNS];
-          UNROLL for (int c = 0; c < COLUMNS; c++) {
-            float recalled = 0, output = 0;
-            OWN(j, i, DIM) s[c][j] *= decays[r], recalled += s[c][j] * key[i];
-            float correction = betas[r] * (value[c] - warp_sum(recalled));
-            OWN(j, i, DIM) s[c][j] = fmaf(key[i], correction, s[c][j]), output += s[c][j] * query[i];
-            read[c] = warp_sum(output);
-          }
-          if (LANE == 0) UNROLL for (int c = 0; c < COLUMNS; c++) outputs[r][item * COLUMNS + c] = read[c];
-        }
-        UNROLL for (int c = 0; c < COLUMNS; c++) OWN(j, i, DIM) stored[c * DIM + i] = s[c][j];
+      MY_COLUMNS(round, column) for (int r = 0; r < count; r++) {
+        float query[SLOTS(DIM)], key[SLOTS(DIM)], values[COLUMNS], out[COLUMNS];
+        OWN(j, i, DIM) query[j] = qkv[r][0][i], key[j] = qkv[r][1][i];
+        UNROLL for (int c = 0; c < COLUMNS; c++) values[c] = qkv[r][2][column + c];
+        delta_rule(state[round], query, key, rates[r], values, out);
+        if (LANE == 0) UNROLL for (int c = 0; c < COLUMNS; c++) outputs[r][column + c] = out[c];
+        int draft = first + r - certain;
+        if (draft == -1) store_state(a, head, column, state[round]);
+        if (draft < 0) continue;
+        float *entry = log_entry(a, head, draft);
+        if (LANE == 0) UNROLL for (int c = 0; c < COLUMNS; c++) entry[DIM + column + c] = values[c];
+        if (column == 0) OWN(j, i, DIM) entry[i] = key[j];
+        if (column == 0 && LANE == 0) entry[2 * DIM] = rates[r][0];
       }
       SYNC();
-      WARPS(item, count * (DIM / 32)) {
-        int r = item / (DIM / 32), group = item % (DIM / 32);
-        const float *gate = row_of(a->gate, first + r) + head * DIM + 32 * group;
-        float values[SLOTS(32)], squares = 0;
-        OWN(j, i, 32) values[j] = sigmoid(gate[i]) * (a->sigmoid_gate ? 1.0f : gate[i]) * a->norm[32 * group + i];
-        OWN(j, i, DIM) squares += outputs[r][i] * outputs[r][i];
-        float inverse = inverse_rms(warp_sum(squares), DIM, a->eps);
-        OWN(j, i, 32) values[j] *= outputs[r][32 * group + i] * inverse;
-        publish(&a->out, first + r, head * (DIM / 32) + group, values);
-      }
+      WARPS(item, count * (DIM / 32)) finish(a, head, first + item / (DIM / 32), outputs[item / (DIM / 32)], item % (DIM / 32), 1);
     }
-    WARPS(item, 3 * MIN(rows, HISTORY)) {
-      int row = rows - 1 - item / 3, part = item % 3;
-      float *kept = history + (((position + row) & (HISTORY - 1)) * 3 + part) * DIM, inputs[SLOTS(DIM)];
-      OWN(j, i, DIM) inputs[j] = row_of(a->qkv, row)[channel_of(a, head, part) + i];
-      OWN(j, i, DIM) kept[i] = inputs[j];
-    }
+    // The last warps have the least to do.
+    int kept = 3 * MIN(rows, HISTORY), warps = THREADS / WARP;
+    for (int item = warps - 1 - THREAD / WARP; item < kept; item += warps) remember_input(a, head, rows - 1 - item / 3, item % 3);
   }
 }

@@ -15,11 +15,21 @@ typedef struct { float values[32]; } FloatBlock;
 // Which rows of x to multiply.
 typedef struct { const Activations *x; int count, index[ROWS]; } Rows;
 typedef float Sums[ROWS][32];
+typedef struct { const u8 *bytes; const u32 *codebook; } Tile;
 
+// A GPU keeps the sums in registers, and takes ROW_STEP rows together even if some are not in use.
+#if GPU
+#define EACH_ROW(r, count) UNROLL for (int r = 0; r < ROWS; r++) if (r < ROW_STEP || r / ROW_STEP * ROW_STEP < count)
+#define SUM(sums, r) sums[r]
+#else
 #define EACH_ROW(r, count) UNROLL_NONE for (int r = 0; r < (ROWS == 1 ? 1 : count); r++)
+#define SUM(sums, r) sums[r * (32 / SIMD_ROWS)]
+#endif
 
 // Runs are made of segments: as many blocks as a GPU thread can hold in its registers.
-INLINE int segment_blocks(int type) { return type == F32 ? 1 : is_float(type) ? 2 : MAX(1, 128 / block_values(type)); }
+INLINE int segment_blocks(int type) {
+  return type == F32 ? 1 : is_float(type) ? 2 : type == Q8_0 ? 4 : 256 / block_values(type);
+}
 INLINE int input_bytes(int type) { return is_float(type) ? sizeof(FloatBlock) : block_values(type) / 32 * sizeof(Int8Block); }
 
 INLINE real add_group(real sum, const Group *w, const Int8Block *x) {
@@ -39,22 +49,23 @@ typedef struct { const u8 *first; const u32 *offsets; int stride, count; } Input
 INLINE const u8 *input_row(Inputs x, int r) { return x.first + (GPU ? r * x.stride : x.offsets[r]); }
 INLINE Inputs advance(Inputs x, int type, int blocks) { return x.first += blocks * input_bytes(type), x; }
 
-// Adds one block's products to `sums`, which point into a Sums. Each group is unpacked once for all rows.
+// Adds one block's products to `sums`. Each group is unpacked once for all rows.
 INLINE void add_block(int type, Packed block, Inputs x, real *sums) {
-  const int stride = sizeof(float[32]) / sizeof(real);
   if (is_float(type)) {
     EACH_ROW(r, x.count) {
       const FloatBlock *in = (const FloatBlock *)input_row(x, r);
       real chains[2] = {splat(0), splat(0)};
-      FOUR(i) EIGHT(j) chains[j % 2] = fused(unpack_float(type, block, 8 * i + j), splat(in->values[8 * i + j]), chains[j % 2]);
-      sums[r * stride] += chains[0] + chains[1];
+      FOUR(i) EIGHT(j) {
+        chains[j % 2] = fused(unpack_float(type, block, 8 * i + j), splat(in->values[8 * i + j]), chains[j % 2]);
+      }
+      SUM(sums, r) += chains[0] + chains[1];
     }
     return;
   }
   EIGHT(g) {
     if (g == block_values(type) / 32) break;
     Group weights = unpack(type, block, g);
-    EACH_ROW(r, x.count) sums[r * stride] = add_group(sums[r * stride], &weights, (const Int8Block *)input_row(x, r) + g);
+    EACH_ROW(r, x.count) SUM(sums, r) = add_group(SUM(sums, r), &weights, (const Int8Block *)input_row(x, r) + g);
   }
 }
 
@@ -77,60 +88,65 @@ INLINE Inputs stage(Inputs x, int bytes) {
 }
 
 // A lane takes a row of the tile. It asks for a whole segment before it waits for the activations to exist.
-INLINE void multiply_run(int type, const u8 *tile, int first, int end, Inputs x, Sums out) {
+INLINE void multiply_run(int type, Tile tile, int first, int end, Inputs x, Sums out) {
   const int words = block_bytes(type) / 4, segment = segment_blocks(type);
-  real alone = 0, *sums = ROWS == 1 ? &alone : &out[0][LANE];
-  EACH_ROW(r, x.count) sums[32 * r] = 0;
+  real sums[ROWS] = {0};
   for (int line = (first + segment) * block_bytes(type) / 4 + LANE; line < end * block_bytes(type) / 4; line += WARP)
-    prefetch_line(tile + 128 * line);
+    prefetch_line(tile.bytes + 128 * line);
   UNROLL_NONE for (int at = first; at < end; at += segment) {
-    word held[52], halves[4] = {0};
-    FOUR(b) if (b < segment && (b == 0 || at + b < end)) {
-      const u8 *block = tile + (at + b) * 32 * block_bytes(type);
+    word held[52], halves[8] = {0};
+    EIGHT(b) if (b < segment && (b == 0 || at + b < end)) {
+      const u8 *block = tile.bytes + (at + b) * 32 * block_bytes(type);
       UNROLL for (int i = 0; i < 52; i++) if (i < words) held[b * words + i] = stream_word(block + 128 * i + 4 * LANE);
       if (block_bytes(type) % 4) halves[b] = stream_half(block + 128 * words + 2 * LANE);
     }
     WAIT();
     Inputs staged = stage(advance(x, type, at), MIN(segment, end - at) * input_bytes(type));
-    FOUR(b) if (b < segment && (b == 0 || at + b < end)) add_block(type, Packed{held + b * words, 1, halves[b]}, advance(staged, type, b), sums);
+    EIGHT(b) if (b < segment && (b == 0 || at + b < end)) {
+      add_block(type, Packed{held + b * words, 1, halves[b], tile.codebook}, advance(staged, type, b), sums);
+    }
   }
-  if (ROWS == 1) out[0][LANE] = alone;
+  EACH_ROW(r, x.count) out[r][LANE] = sums[r];
 }
 #else
 #define PREFETCH_BYTES 3072
 
-INLINE void multiply_run(int type, const u8 *tile, int first, int end, Inputs x, Sums out) {
+INLINE void multiply_run(int type, Tile tile, int first, int end, Inputs x, Sums out) {
   const int words = block_bytes(type) / 4, parts = 32 / SIMD_ROWS, lines = CEIL(block_bytes(type), 2 * parts);
   EACH_ROW(r, x.count) memset(out[r], 0, sizeof out[r]);
   for (int at = first; at < end; at++) {
-    const u8 *block = tile + at * 32 * block_bytes(type);
+    const u8 *block = tile.bytes + at * 32 * block_bytes(type);
     UNROLL_NONE for (int part = 0; part < parts; part++) {
-      UNROLL for (int line = 0; line < lines; line++) __builtin_prefetch(block + PREFETCH_BYTES + 64 * (part * lines + line));
+      UNROLL for (int line = 0; line < lines; line++)
+        __builtin_prefetch(block + PREFETCH_BYTES + 64 * (part * lines + line));
       word half = block_bytes(type) % 4 ? load_halves(block + 128 * words + 2 * SIMD_ROWS * part) : splat_word(0);
       real *sums = (real *)out[0] + part, alone = *sums;
-      add_block(type, (Packed){(const word *)block + part, parts, half}, advance(x, type, at), ROWS == 1 ? &alone : sums);
+      Packed packed = {(const word *)block + part, parts, half, tile.codebook};
+      add_block(type, packed, advance(x, type, at), ROWS == 1 ? &alone : sums);
       if (ROWS == 1) *sums = alone;
     }
   }
 }
 #endif
 
-INLINE void multiply_as(int type, const u8 *tile, int columns, int way, int ways, const Rows *rows, Sums out) {
-  int blocks = columns / block_values(type), row_bytes = rows->x->width / 32 * (input_bytes(type) * 32 / block_values(type));
+INLINE void multiply_as(int type, Tile tile, int columns, int way, int ways, const Rows *rows, Sums out) {
+  int blocks = columns / block_values(type);
+  int row_bytes = rows->x->width / 32 * (input_bytes(type) * 32 / block_values(type));
   int run = CEIL(CEIL(blocks, segment_blocks(type)), ways) * segment_blocks(type);
   u32 offsets[ROWS];
   UNROLL for (int r = 0; r < ROWS; r++) offsets[r] = (u32)rows->index[r] * row_bytes;
-  Inputs x = {is_float(type) ? (const u8 *)rows->x->values : (const u8 *)rows->x->blocks, offsets, row_bytes, ROWS == 1 ? 1 : rows->count};
+  const u8 *first = is_float(type) ? (const u8 *)rows->x->values : (const u8 *)rows->x->blocks;
+  Inputs x = {first, offsets, row_bytes, ROWS == 1 ? 1 : rows->count};
   multiply_run(type, tile, way * run, MIN(blocks, (way + 1) * run), x, out);
 }
 
-// One warp multiplies one run of a tile. TYPES lists the formats that this build is for.
+// One warp multiplies one run of a tile.
 #if GPU
 INLINE
 #else
 static __attribute__((noinline))
 #endif
-void multiply(int type, const u8 *tile, int columns, int way, int ways, const Rows *rows, Sums out) {
+void multiply(int type, Tile tile, int columns, int way, int ways, const Rows *rows, Sums out) {
 #define TYPE(name) case name: multiply_as(name, tile, columns, way, ways, rows, out); break;
   switch (type) { TYPES }
 }
@@ -146,8 +162,4 @@ INLINE Rows consecutive_rows(const Activations *x, int first, int count) {
   rows.x = x, rows.count = MIN(count, ROWS);
   UNROLL for (int r = 0; r < ROWS; r++) rows.index[r] = first + r;
   return rows;
-}
-
-INLINE const u8 *tile_of(const Matrix *matrix, u64 base, int tile) {
-  return (const u8 *)(base + matrix->address + (u64)tile * matrix->tile_bytes);
 }

@@ -9,8 +9,8 @@
 #endif
 #include "codebooks.h"  // generated: the formats' ids and sizes, and the i-quants' grids and levels
 
-// A block's words, `stride` apart, and the scale that was moved.
-typedef struct { const word *words; int stride; word half; } Packed;
+// A block's words, `stride` apart, the scale that was moved, and the format's codebook if it has one.
+typedef struct { const word *words; int stride; word half; const u32 *codebook; } Packed;
 
 // 32 weights as unsigned bytes: weight = scale * (q - bias) - minimum. With two parts, each 16 have their own pair.
 typedef struct { word q[8]; real scale[2], minimum[2]; int bias, parts, has_minimum; } Group;
@@ -19,7 +19,7 @@ INLINE int is_float(int type) { return type == F32 || type == F16 || type == BF1
 INLINE int scale_comes_last(int type) { return type == Q3_K || type == Q6_K; }
 
 #define WORD(i) b.words[(i) * b.stride]
-#define BITS(byte, bit, count) (WORD((8 * (byte) + (bit)) / 32) >> (8 * (byte) + (bit)) % 32 & ((1u << (count)) - 1))
+#define BITS(byte, bit, count) (WORD((8u * (byte) + (bit)) / 32) >> (8u * (byte) + (bit)) % 32 & ((1u << (count)) - 1))
 #define FIELDS(i, shift, count) (WORD(i) >> (shift) & 0x01010101 * ((1u << (count)) - 1))  // one from each byte
 #define EIGHT(i) UNROLL for (int i = 0; i < 8; i++)
 #define FOUR(i) UNROLL for (int i = 0; i < 4; i++)
@@ -28,21 +28,29 @@ INLINE int scale_comes_last(int type) { return type == Q3_K || type == Q6_K; }
 // Puts the low four bits of x into four bytes, each at the given bit.
 INLINE word spread(word x, int bit) { return (x & 15) * (0x00204081u << bit) & 0x01010101u << bit; }
 
-// A grid entry has a nibble for each of 8 weights: the number of a level, whose top bit picks the negative ones.
-INLINE word signs(word eight) { return spread(eight, 3) | spread(eight >> 4, 7); }
-INLINE word even_signs(word seven) {
-  word known = signs(seven);
-  return known | (((known ^ known >> 4) & 0x08080808) * 0x10101010 & 0x80000000);  // the eighth is their parity
+// The i-quants have a word of signs for 32 weights. rows.h has put that of weight w of octet o at bit 4w + o.
+// Some formats keep other things in the top four bits, since an octet's last sign is the parity of the rest.
+INLINE word with_parity(word x) {
+  word known = x & 0x0fffffff, parity = known ^ known >> 16;
+  parity ^= parity >> 8;
+  return known | (parity ^ parity >> 4) << 28;
 }
-#define LEVELS(codes, levels, i) look_up_nibbles(codes, levels, &out.q[2 * (i)], &out.q[2 * (i) + 1])
+
+// A 2-bit format's entry has a nibble for each of 8 weights: the number of a level, to which 4 adds a sign.
+// A 3-bit format's has 4 sizes as bytes above GRID_BIAS, which `mirror_where` turns negative.
+#define OCTET(i, entry, signs, levels) \
+  look_up_eight(gather(b.codebook, entry) | ((signs) & 0x44444444), levels, &out.q[2 * (i)])
+#define SIGNS(i) ((i) < 3 ? signs << (2 - (i) % 3) : signs >> 1)
+#define QUAD(i, entry) out.q[i] = mirror_where(gather(b.codebook, entry), signs, (i) / 2, (i) % 2)
 
 INLINE real odd(word x) { return to_real(2 * x + 1); }
 
 // Unpacks weights 32g to 32g + 31 of a block. With constant arguments, all but one case folds away.
-INLINE Group unpack(int type, Packed b, int g) {
+INLINE Group unpack(int type, Packed b, u32 g) {
   Group out;
   out.bias = 0, out.parts = 1, out.has_minimum = 0;
   real d = half_real(b.half);
+  word signs;
   switch (type) {
     case Q8_0:
       EIGHT(i) out.q[i] = WORD(i) ^ 0x80808080;
@@ -57,7 +65,7 @@ INLINE Group unpack(int type, Packed b, int g) {
       out.has_minimum = shifted, out.bias = shifted ? 0 : five ? 16 : 8;
       break;
     }
-    case Q2_0:  // tiles.c has regrouped the codes, so that a shift brings out four neighbours
+    case Q2_0:  // rows.h has regrouped the codes, so that a shift brings out four neighbours
       EIGHT(i) out.q[i] = FIELDS(2 * g + i / 4, i % 4 * 2, 2);
       out.scale[0] = d, out.bias = 1;
       break;
@@ -70,7 +78,7 @@ INLINE Group unpack(int type, Packed b, int g) {
     case Q3_K:
       EIGHT(i) out.q[i] = FIELDS(8 + g / 4 * 8 + i, g % 4 * 2, 2) | FIELDS(i, g, 1) << 2;
       BOTH(p) {
-        int j = 2 * g + p;
+        u32 j = 2 * g + p;
         out.scale[p] = d * to_real((BITS(96 + j % 8, j / 8 * 4, 4) | BITS(104 + j % 4, j / 4 * 2, 2) << 4) - 32);
       }
       out.parts = 2, out.bias = 4;
@@ -100,48 +108,41 @@ INLINE Group unpack(int type, Packed b, int g) {
       out.bias = 128;
       break;
     case IQ2_XXS:
-      FOUR(i) LEVELS(gather(IQ2_XXS_GRID, BITS(8 * g + i, 0, 8)) | even_signs(BITS(8 * g + 4, 7 * i, 7)), IQ2_XXS_LEVELS, i);
-      out.scale[0] = d * 0.125f * odd(BITS(8 * g + 7, 4, 4)), out.bias = GRID_BIAS;
+      signs = in_nibble_order(with_parity(WORD(2 * g + 1)));
+      FOUR(i) OCTET(i, BITS(8 * g, 8 * i, 8), SIGNS(i), IQ2_LEVELS);
+      out.scale[0] = d * 0.125f * odd(WORD(2 * g + 1) >> 28), out.bias = GRID_BIAS;
       break;
-    case IQ2_XS:
-      FOUR(i) LEVELS(gather(IQ2_XS_GRID, BITS(8 * g + 2 * i, 0, 9)) | even_signs(BITS(8 * g + 2 * i, 9, 7)), IQ2_XS_LEVELS, i);
+    case IQ2_XS:  // rows.h has moved each entry's ninth bit to the top of the signs
+      signs = in_nibble_order(with_parity(WORD(2 * g + 1)));
+      FOUR(i) OCTET(i, BITS(8 * g, 8 * i, 8) | (WORD(2 * g + 1) >> (20 + i) & 256), SIGNS(i), IQ2_LEVELS);
       BOTH(p) out.scale[p] = d * 0.125f * odd(BITS(64 + g, 4 * p, 4));
       out.parts = 2, out.bias = GRID_BIAS;
       break;
     case IQ2_S:
-      FOUR(i) {
-        word entry = BITS(4 * g + i, 0, 8) | BITS(64 + g, 2 * i, 2) << 8;
-        LEVELS(gather(IQ2_S_GRID, entry) | signs(BITS(32 + 4 * g + i, 0, 8)), IQ2_S_LEVELS, i);
-      }
+      signs = in_nibble_order(WORD(8 + g));
+      FOUR(i) OCTET(i, BITS(4 * g, 8 * i, 8) | (BITS(64 + g, 0, 8) << (8 - 2 * i) & 768), SIGNS(i), IQ2_LEVELS);
       BOTH(p) out.scale[p] = d * 0.125f * odd(BITS(72 + g, 4 * p, 4));
       out.parts = 2, out.bias = GRID_BIAS;
       break;
     case IQ3_XXS:
-      FOUR(i) {
-        word codes = gather(IQ3_XXS_GRID, BITS(8 * g + 2 * i, 0, 8)) | gather(IQ3_XXS_GRID, BITS(8 * g + 2 * i + 1, 0, 8)) << 4;
-        LEVELS(codes | even_signs(BITS(64 + 4 * g, 7 * i, 7)), IQ3_XXS_LEVELS, i);
-      }
-      out.scale[0] = d * 0.25f * odd(BITS(67 + 4 * g, 4, 4)), out.bias = GRID_BIAS;
+      signs = in_nibble_order(with_parity(WORD(16 + g)));
+      EIGHT(i) QUAD(i, BITS(8 * g, 8 * i, 8));
+      out.scale[0] = d * 0.25f * odd(WORD(16 + g) >> 28), out.bias = GRID_BIAS;
       break;
     case IQ3_S:
-      FOUR(i) {
-        word codes = signs(BITS(72 + 4 * g + i, 0, 8));
-        BOTH(p) codes |= gather(IQ3_S_GRID, BITS(8 * g + 2 * i + p, 0, 8) | BITS(64 + g, 2 * i + p, 1) << 8) << 4 * p;
-        LEVELS(codes, IQ3_S_LEVELS, i);
-      }
+      signs = in_nibble_order(WORD(18 + g));
+      EIGHT(i) QUAD(i, BITS(8 * g, 8 * i, 8) | (BITS(64 + g, 0, 8) << (8 - i) & 256));
       out.scale[0] = d * odd(BITS(104, 4 * g, 4)), out.bias = GRID_BIAS;
       break;
-    case IQ1_S:  // levels count in eighths, and the top bit picks those shifted down instead of up
-      FOUR(i) {
-        word entry = BITS(4 * g + i, 0, 8) | BITS(32 + 2 * g, 3 * i, 3) << 8;
-        LEVELS(gather(IQ1_S_GRID, entry) | BITS(32 + 2 * g, 15, 1) * 0x88888888, IQ1_S_LEVELS, i);
-      }
+    case IQ1_S:  // levels count in eighths, and the "sign" picks those shifted down instead of up
+      signs = BITS(32 + 2 * g, 15, 1) * 0x44444444;
+      FOUR(i) OCTET(i, BITS(4 * g, 8 * i, 8) | BITS(32 + 2 * g, 3 * i, 3) << 8, signs, IQ1_LEVELS);
       out.scale[0] = d * 0.125f * odd(BITS(32 + 2 * g, 12, 3)), out.bias = GRID_BIAS;
       break;
     default:  // IQ1_M
       FOUR(i) {
-        word entry = BITS(4 * g + i, 0, 8) | BITS(32 + 2 * g, 4 * i, 3) << 8;
-        LEVELS(gather(IQ1_S_GRID, entry) | BITS(32 + 2 * g, 4 * i + 3, 1) * 0x88888888, IQ1_S_LEVELS, i);
+        signs = BITS(32 + 2 * g, 4 * i + 3, 1) * 0x44444444;
+        OCTET(i, BITS(4 * g, 8 * i, 8) | BITS(32 + 2 * g, 4 * i, 3) << 8, signs, IQ1_LEVELS);
       }
       d = half_real(BITS(48, 12, 4) | BITS(50, 12, 4) << 4 | BITS(52, 12, 4) << 8 | BITS(54, 12, 4) << 12);
       BOTH(p) out.scale[p] = d * 0.125f * odd(BITS(48 + g / 2 * 2, g % 2 * 6 + 3 * p, 3));
@@ -150,10 +151,29 @@ INLINE Group unpack(int type, Packed b, int g) {
   return out;
 }
 
+// Threads look entries up at random, which shared memory serves several times as fast as the L1 cache.
+// A block copies the codebook there, and must SYNC before it reads it. TYPES lists the formats of this build.
+#ifdef TYPES
+#define TYPE(name) name##_ENTRIES |
+enum { ENTRY_BITS = TYPES 1 };
+#undef TYPE
+#define CODEBOOK_WORDS (!GPU ? 1 : ENTRY_BITS >= 2048 ? 2048 : ENTRY_BITS >= 1024 ? 1024 : ENTRY_BITS >= 256 ? 512 : 1)
+
+INLINE const u32 *near_codebook(int type, u32 *shared) {
+  if (!GPU) return codebook(type);
+  UNROLL_SOME EACH(i, codebook_entries(type)) shared[i] = codebook(type)[i];
+  return shared;
+}
+#endif
+
 // Weight i of a float format's block of 32.
 INLINE real unpack_float(int type, Packed b, int i) {
   if (type == F32) return bits_real(WORD(i));
   if (type == F16) return half_real(WORD(i / 2) >> i % 2 * 16);
   if (i % 2) return bits_real(WORD(i / 2) & 0xffff0000);
   return bits_real(WORD(i / 2) << 16);
+}
+
+INLINE const u8 *tile_of(const Matrix *matrix, u64 base, int tile) {
+  return (const u8 *)(base + matrix->address + (u64)tile * matrix->tile_bytes);
 }

@@ -8,6 +8,7 @@
 #define UNROLL _Pragma("unroll")
 #define UNROLL_NONE _Pragma("unroll 1")
 #define UNROLL_SOME _Pragma("unroll 8")
+#define UNROLL_MANY _Pragma("unroll 32")
 #define INFINITY __int_as_float(0x7f800000)
 
 #ifndef BLOCKS_PER_SM
@@ -24,13 +25,16 @@
 #include <ptx.h>
 
 // The last WAIT keeps a kernel with nothing to do from finishing before its predecessor.
-#define KERNEL(name, Args)                                                                                      \
-  INLINE void name##_body(const Args *a);                                                                       \
+#ifndef STARTS_NEXT_ITSELF
+#define STARTS_NEXT_ITSELF 0
+#endif
+#define KERNEL(name, Args)                                                                                       \
+  INLINE void name##_body(const Args *a);                                                                        \
   extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) name(const __grid_constant__ Args args) { \
-    START_NEXT_KERNEL();                                                                                        \
-    name##_body(&args);                                                                                         \
-    WAIT();                                                                                                     \
-  }                                                                                                             \
+    if (!STARTS_NEXT_ITSELF) START_NEXT_KERNEL();                                                                \
+    name##_body(&args);                                                                                          \
+    WAIT();                                                                                                      \
+  }                                                                                                              \
   INLINE void name##_body(const Args *a)
 
 INLINE u32 float_bits(float x) { return __float_as_uint(x); }
@@ -47,6 +51,20 @@ INLINE int warp_count(int x) { return __reduce_add_sync(~0u, x); }
 INLINE u32 warp_max(u32 x) { BUTTERFLY(x, max(x, other)); }
 INLINE int warp_count(int x) { BUTTERFLY(x, x + other); }
 #endif
+
+INLINE u32 lanes_where(bool holds) { return __ballot_sync(~0u, holds); }
+INLINE u32 from_first_lane(u32 x) { return __shfl_sync(~0u, x, 0); }
+INLINE u32 count_bits(u32 x) { return __popc(x); }
+
+// Four sums in half the shuffles: each quarter of the warp takes over one of them.
+INLINE void warp_sum4(float *x) {
+  bool upper = THREAD & 16, odd = THREAD & 8;
+  float first = (upper ? x[2] : x[0]) + __shfl_xor_sync(~0u, upper ? x[0] : x[2], 16);
+  float second = (upper ? x[3] : x[1]) + __shfl_xor_sync(~0u, upper ? x[1] : x[3], 16);
+  float sum = (odd ? second : first) + __shfl_xor_sync(~0u, odd ? first : second, 8);
+  UNROLL for (int step = 4; step; step /= 2) sum += __shfl_xor_sync(~0u, sum, step);
+  UNROLL for (int i = 0; i < 4; i++) x[i] = __shfl_sync(~0u, sum, 8 * i);
+}
 
 // Gives lane w what warp w holds, and the other lanes zero.
 template <class T> INLINE T across_warps(T x) {
@@ -71,6 +89,11 @@ INLINE u32 block_prefix(u32 x) {
 }
 
 #define fetch_add(counter, n) atomicAdd(counter, n)
+#define fetch_min(counter, n) atomicMin(counter, n)
+INLINE i64 book_time(i64 *busy_until, i64 from, i64 ns) {
+  atomicMax((u64 *)busy_until, (u64)from);
+  return atomicAdd((u64 *)busy_until, (u64)ns) + ns;
+}
 #define fresh(type, address) (*(volatile type *)(address))  // past the caches: the host may have written it
 #define fence_for_host() __threadfence_system()
 
@@ -96,7 +119,7 @@ INLINE real to_real(word x) { return (float)(int)x; }
 INLINE real bits_real(word x) { return bits_float(x); }
 INLINE real half_real(word x) { return from_half((u16)x); }
 INLINE real fused(real x, real y, real z) { return fmaf(x, y, z); }
-INLINE word gather(const u32 *table, word index) { return __ldg(table + index); }
+INLINE word gather(const u32 *table, word index) { return table[index]; }
 
 INLINE void look_up_nibbles(word x, u32 t0, u32 t1, u32 t2, u32 t3, word *low, word *high) {
   u32 entry = x & 0x77777777, half = (x >> 1 & 0x44444444) | 0x32103210;
@@ -104,6 +127,15 @@ INLINE void look_up_nibbles(word x, u32 t0, u32 t1, u32 t2, u32 t3, word *low, w
   u32 second = permute(permute(t0, t1, entry >> 16), permute(t2, t3, entry >> 16), half >> 16);
   *low = permute(first, second, 0x6420);
   *high = permute(first, second, 0x7531);
+}
+
+// Nibble i belongs to weight i, in a codebook's entry and in a word of signs.
+INLINE word in_nibble_order(word signs) { return signs; }
+INLINE void look_up_eight(word codes, u32 t0, u32 t1, word *q) {
+  q[0] = permute(t0, t1, codes), q[1] = permute(t0, t1, codes >> 16);
+}
+INLINE word mirror_where(word bytes, word signs, int octet, int half) {
+  return permute(bytes, 0x80808080 - bytes, (signs >> (16 * half + octet) << 2 & 0x4444) | 0x3210);
 }
 
 #define BIAS_LEFT(bias) (bias)

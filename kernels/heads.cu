@@ -4,9 +4,15 @@
 
 #define HISTORY 16  // the indexer's raw keys, by position, until their block is whole
 
+// The cosines and then the sines of a position's angles.
+INLINE void make_turns(const AttentionArgs *a, int position, int pair, float *turns) {
+  float angle = (float)position * a->frequencies[pair];
+  turns[pair] = cosf(angle) * a->rope_gain, turns[ROPE / 2 + pair] = sinf(angle) * a->rope_gain;
+}
+
 // A warp computes rope(rms(x)) into the slots that it OWNs. With no `norm`, it only rotates.
-INLINE void rotate(const AttentionArgs *a, const float *x, const float *norm, int dim, int position, float *out) {
-  const float *cosines = a->rope + (i64)position * ROPE, *sines = cosines + ROPE / 2;
+INLINE void rotate(const AttentionArgs *a, const float *x, const float *norm, int dim, const float *turns, float *out) {
+  const float *cosines = turns, *sines = turns + ROPE / 2;
   float squares = 0;
   OWN(j, i, dim) squares += x[i] * x[i];
   float inverse = norm ? inverse_rms(warp_sum(squares), dim, a->eps) : 1.0f;
@@ -19,12 +25,8 @@ INLINE void rotate(const AttentionArgs *a, const float *x, const float *norm, in
   }
 }
 
-INLINE void store_halves(u16 *cache, const float *values) {
-  OWN(j, i, HEAD) cache[i] = to_half(MAX(-65504.0f, MIN(65504.0f, values[j])));
-}
-
 // A row that ends a block pools its keys. Only the first such row reads the history, so that row also rewrites it.
-INLINE void pool_index_keys(const AttentionArgs *a, int row, float *mean) {
+INLINE void pool_index_keys(const AttentionArgs *a, int row, float *mean, const float *turns) {
   int start = a->window->position, rows = a->window->rows, position = start + row;
   if ((position + 1) % RATIO == 0) {
     float key[SLOTS(INDEX_DIM)] = {0};
@@ -34,8 +36,8 @@ INLINE void pool_index_keys(const AttentionArgs *a, int row, float *mean) {
     }
     OWN(j, i, INDEX_DIM) mean[i] = key[j] / RATIO;
     SYNC_WARP();
-    rotate(a, mean, a->index_k_norm, INDEX_DIM, position + 1 - RATIO, key);
-    OWN(j, i, INDEX_DIM) a->index_keys[(i64)(position / RATIO) * INDEX_DIM + i] = key[j];
+    rotate(a, mean, a->index_k_norm, INDEX_DIM, turns, key);
+    OWN(j, i, INDEX_DIM) a->index_keys[(i64)(position / RATIO) * INDEX_DIM + i] = to_finite_half(key[j]);
   }
   if (row != MIN(rows - 1, RATIO - 1 - start % RATIO)) return;
   for (int kept = MAX(0, rows - HISTORY); kept < rows; kept++)
@@ -44,30 +46,33 @@ INLINE void pool_index_keys(const AttentionArgs *a, int row, float *mean) {
 
 // A task is one row, and a warp takes one head of it.
 KERNEL(prepare_heads, AttentionArgs) {
-  SHARED float mean[INDEX_DIM];
+  SHARED float mean[INDEX_DIM], turns[2][ROPE];  // of the row, and of the start of a block that it ends
+  u8 *far = *a->far;
   int heads = a->kv_heads * GROUP, start = a->window->position;
   TASKS(row, a->window->rows) {
     int position = start + row;
-    PREFETCH(a->rope + (i64)position * ROPE, 4 * ROPE);
+    EACH(i, INDEX_HEADS ? ROPE : ROPE / 2) make_turns(a, position - i / (ROPE / 2) * (RATIO - 1), i % (ROPE / 2), turns[i / (ROPE / 2)]);
+    SYNC();
     WAIT();
     WARPS(item, heads + a->kv_heads + (INDEX_HEADS ? INDEX_HEADS + 1 : 0)) {
       float x[SLOTS(MAX(HEAD, INDEX_DIM))];
       int kv_head = item - heads, index_head = kv_head - a->kv_heads;
+      if (!a->q.values && (item < heads || (index_head >= 0 && index_head < INDEX_HEADS))) continue;  // only cells
       if (item < heads) {
-        rotate(a, row_of(a->q, row) + item * HEAD * (1 + GATED), a->q_norm, HEAD, position, x);
+        rotate(a, row_of(a->q, row) + item * HEAD * (1 + GATED), a->q_norm, HEAD, turns[0], x);
         OWN(j, i, HEAD) a->queries[((i64)row * heads + item) * HEAD + i] = x[j] * a->scale;
       } else if (kv_head < a->kv_heads) {
-        i64 cell = ((i64)kv_head * a->context + position) * HEAD;
+        u8 *cell = cell_bytes(a, far, position, kv_head);
         float value[SLOTS(HEAD)];
         OWN(j, i, HEAD) value[j] = row_of(a->v, row)[kv_head * HEAD + i];
-        rotate(a, row_of(a->k, row) + kv_head * HEAD, a->k_norm, HEAD, position, x);
-        store_halves(a->keys + cell, x);
-        store_halves(a->values + cell, value);
+        rotate(a, row_of(a->k, row) + kv_head * HEAD, a->k_norm, HEAD, turns[0], x);
+        store_part(cell, KEY_BITS, x);
+        store_part(cell + KEY_BYTES, VALUE_BITS, value);
       } else if (index_head < INDEX_HEADS) {
-        rotate(a, row_of(a->index_q, row) + index_head * INDEX_DIM, a->index_q_norm, INDEX_DIM, position, x);
+        rotate(a, row_of(a->index_q, row) + index_head * INDEX_DIM, a->index_q_norm, INDEX_DIM, turns[0], x);
         OWN(j, i, INDEX_DIM) a->index_queries[((i64)row * INDEX_HEADS + index_head) * INDEX_DIM + i] = x[j];
       } else {
-        pool_index_keys(a, row, mean);
+        pool_index_keys(a, row, mean, turns[1]);
       }
     }
   }

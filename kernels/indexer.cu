@@ -1,47 +1,57 @@
-// Sparse attention's indexer: scores every whole block of the context, and keeps the best. Constants: see attention.h.
-#define BLOCK_THREADS 512
+// Sparse attention's indexer: scores every whole block of the context. Constants: see attention.h.
+#define BLOCK_THREADS 256
 #include "attention.h"
-#include "select.h"
 
-#define BLOCKS_A_TASK 16
+#if GPU
+#include "tensor.h"
 
+// A warp scores a run of blocks for 16 rows, whose queries stay in its registers. A block's warps take different rows
+// of the same run if there are rows enough, and otherwise different runs.
 KERNEL(score_blocks, AttentionArgs) {
-  int start = a->window->position, rows = a->window->rows;
-  int slices = is_sparse(start + rows - 1) ? CEIL(blocks_seen(start + rows - 1), BLOCKS_A_TASK) : 0;
-  TASKS(task, rows * slices) {
-    int row = task / slices, first = task % slices * BLOCKS_A_TASK, count = MIN(BLOCKS_A_TASK, blocks_seen(start + row) - first);
-    if (!is_sparse(start + row)) continue;
-    const float *queries = a->index_queries + (i64)row * INDEX_HEADS * INDEX_DIM, *keys = a->index_keys + (i64)first * INDEX_DIM;
-    PREFETCH(keys, 4 * count * INDEX_DIM);
+  const int heads = MAX(INDEX_HEADS, 1), parts = INDEX_DIM / 32;
+  int rows = rows_in_slab(a), blocks = blocks_in_reach(a), groups = CEIL(rows, 16), run = rows > 64 ? 512 : 32;
+  int runs = CEIL(blocks, run);
+  TASKS(task, CEIL(groups * runs, THREADS / WARP)) {
+    int item = task * (THREADS / WARP) + THREAD / WARP, row = item % groups * 16 + QUAD, begin = item / groups * run;
+    if (begin >= blocks) continue;
+    LANES(line, MIN(32, blocks - begin) * INDEX_DIM / 64) prefetch_line(a->index_keys + (i64)begin * INDEX_DIM + 64 * line);
     WAIT();
-    WARPS(block, count) {
+    uint4 queries[heads * parts][2];
+    UNROLL for (int i = 0; i < 2 * heads * parts; i++) {
+      const float *query = a->index_queries + (i64)(a->first_row + MIN(row + i % 2 * 8, rows - 1)) * heads * INDEX_DIM;
+      queries[i / 2][i % 2] = halves_of(query + i / 2 * 32 + 8 * IN_QUAD);
+    }
+    _Pragma("unroll 2") for (int first = begin; first < MIN(blocks, begin + run); first += 8) {
+      const uint4 *key = (const uint4 *)(a->index_keys + (i64)MIN(first + QUAD, blocks - 1) * INDEX_DIM) + IN_QUAD;
+      uint4 keys[parts];
+      float scores[4] = {0};
+      UNROLL for (int part = 0; part < parts; part++) keys[part] = key[4 * part];
+      UNROLL for (int head = 0; head < heads; head++) {
+        float products[4] = {0};
+        UNROLL for (int p = 0; p < parts; p++) mma_twice(products, queries[head * parts + p][0], queries[head * parts + p][1], keys[p]);
+        UNROLL for (int i = 0; i < 4; i++) scores[i] += products[i] > 0 ? products[i] : 0.0f;
+      }
+      UNROLL for (int h = 0; h < 2; h++) if (row + 8 * h < rows) {
+        ((float2 *)(scores_of(a, a->first_row + row + 8 * h) + first))[IN_QUAD] = float2{scores[2 * h], scores[2 * h + 1]};
+      }
+    }
+  }
+}
+#else
+KERNEL(score_blocks, AttentionArgs) {
+  int runs = CEIL(blocks_in_reach(a), 64);
+  TASKS(task, rows_in_slab(a) * runs) {
+    int row = a->first_row + task / runs, first = task % runs * 64;
+    const float *queries = a->index_queries + (i64)row * INDEX_HEADS * INDEX_DIM;
+    for (int block = first; block < MIN(first + 64, blocks_seen(a->window->position + row)); block++) {
       float score = 0;
-      UNROLL_SOME for (int head = 0; head < INDEX_HEADS; head++) {
+      for (int head = 0; head < INDEX_HEADS; head++) {
         float product = 0;
-        OWN(j, i, INDEX_DIM) product += queries[head * INDEX_DIM + i] * keys[block * INDEX_DIM + i];
-        product = warp_sum(product);
+        for (int i = 0; i < INDEX_DIM; i++) product += queries[head * INDEX_DIM + i] * from_half(a->index_keys[(i64)block * INDEX_DIM + i]);
         score += product > 0 ? product : 0.0f;
       }
-      if (LANE == 0) a->scores[(i64)row * (a->context / RATIO) + first + block] = score;
+      scores_of(a, row)[block] = score;
     }
   }
 }
-
-// Lists the BUDGET best blocks in the order of the context. Of those that tie at the cut, the earliest win.
-KERNEL(choose_blocks, AttentionArgs) {
-  int start = a->window->position;
-  TASKS(row, a->window->rows) {
-    if (!is_sparse(start + row)) continue;
-    WAIT();
-    Candidates list = {a->scores + (i64)row * (a->context / RATIO), 0, blocks_seen(start + row), 0.0f};
-    u32 ties, better = 0, tied = 0;
-    float cut = cut_at(list, BUDGET, 0, 0, &ties);
-    RUN(block, list.count) better += list.values[block] > cut, tied += list.values[block] == cut;
-    better = block_prefix(better), tied = block_prefix(tied);
-    RUN(block, list.count) {
-      float score = list.values[block];
-      if (score > cut || (score == cut && tied < ties)) a->chosen[row * BUDGET + better + MIN(tied, ties)] = block;
-      better += score > cut, tied += score == cut;
-    }
-  }
-}
+#endif

@@ -36,9 +36,19 @@ typedef long long i64;
 // Gives each thread one unbroken run of 0..n, in the order of the threads.
 #define RUN(i, n) for (int i = THREAD * CEIL(n, THREADS); i < MIN(n, (THREAD + 1) * CEIL(n, THREADS)); i++)
 
+#define WINDOW_ROWS 8
+#define REPORTED_ROWS 64  // of a longer chunk, the report has the routing of the last ones
+
 #define PREFETCH(address, bytes) EACH(line_, CEIL(bytes, 128)) prefetch_line((const u8 *)(address) + 128 * line_)
 
 INLINE const float *row_of(Columns columns, int row) { return columns.values + (i64)row * columns.stride; }
+
+// One value of a product that was split over blocks.
+INLINE float sum_of_parts(Columns parts, int splits, int row, int column) {
+  float sum = 0;
+  UNROLL for (int split = 0; split < splits; split++) sum += row_of(parts, row * splits + split)[column];
+  return sum;
+}
 
 // A float as an integer that sorts the same way, and back.
 INLINE u32 sortable(float x) { return float_bits(x) ^ ((u32)((int)float_bits(x) >> 31) | 0x80000000); }

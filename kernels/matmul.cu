@@ -1,6 +1,7 @@
 // Several matrices, each in its own format, times the same activations. Constants: ROWS, TYPES.
 #define BLOCK_THREADS 320
 #define BLOCKS_PER_SM 2
+#define ROW_STEP 4
 #include "dot.h"
 
 #define MAX_WAYS 10
@@ -8,16 +9,19 @@
 // A task is one tile for one group of rows. A short, wide product is also split over tasks; its reader adds the parts.
 KERNEL(matmul, MatmulArgs) {
   SHARED Sums runs[MAX_WAYS];
+  SHARED u32 entries[CODEBOOK_WORDS];
   int count = ROWS == 1 ? 1 : *a->rows, first = ROWS > 1 && a->first_row ? *a->first_row : 0;
-  int groups = CEIL(count, ROWS);
-  TASKS(task, a->tiles * a->splits * groups) {
+  int groups = CEIL(count, ROWS), tiles = a->outputs ? CEIL(*a->outputs, 32) : a->tiles;
+  TASKS(task, tiles * a->splits * groups) {
     int row = task % groups * ROWS, split = task / groups % a->splits, tile = task / groups / a->splits;
     const Matrix *matrix = a->matrices;
     int own_tile = tile;
     while (own_tile >= matrix->tiles) own_tile -= matrix++->tiles;
     Rows rows = consecutive_rows(&a->x, first + row, count - row);
+    Tile weights = {tile_of(matrix, 0, own_tile), near_codebook(matrix->type, entries)};
+    if (codebook_entries(matrix->type)) SYNC();
     WARPS(way, a->ways) {
-      multiply(matrix->type, tile_of(matrix, 0, own_tile), a->x.width, split * a->ways + way, a->splits * a->ways, &rows, runs[way]);
+      multiply(matrix->type, weights, a->x.width, split * a->ways + way, a->splits * a->ways, &rows, runs[way]);
     }
     WAIT();
     SYNC();

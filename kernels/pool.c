@@ -2,7 +2,6 @@
 #include <pthread.h>
 #include <sched.h>
 #include <stdlib.h>
-#include <time.h>
 
 #include "kernel.h"
 
@@ -24,12 +23,6 @@ typedef struct {
   int started;
 } Pool;
 
-static i64 now_ns(void) {
-  struct timespec t;
-  clock_gettime(CLOCK_MONOTONIC, &t);
-  return t.tv_sec * 1000000000ll + t.tv_nsec;
-}
-
 // Now and then it gives way, in case the thread that it waits for has no core.
 static void relax(unsigned *spins) {
 #ifdef __x86_64__
@@ -50,9 +43,9 @@ static void run_steps(Pool *pool, Steps steps) {
 static void *work(void *argument) {
   Pool *pool = argument;
   for (int done = 0;; done++) {
-    i64 idle_since = now_ns();
+    i64 idle_since = clock_ns();
     for (unsigned spins = 0; pool->runs == done; relax(&spins)) {
-      if (spins % 256 || now_ns() - idle_since < SPIN_NS) continue;
+      if (spins % 256 || clock_ns() - idle_since < SPIN_NS) continue;
       pthread_mutex_lock(&pool->lock);
       for (pool->sleepers++; pool->runs == done;) pthread_cond_wait(&pool->work, &pool->lock);
       pool->sleepers--;
@@ -87,7 +80,9 @@ static void *listen_to_gpu(void *argument) {
   for (unsigned spins = 0; !pool->closing; relax(&spins)) {
     i64 request = READ(request);
     if (request != READ(served)) {
+      i64 began = clock_ns();
       pool_run(pool, pool->jobs[request & 0xffff]);
+      pool->mailbox->job_ns[(request >> 16) % 1024] = clock_ns() - began;
       __atomic_store_n(&pool->mailbox->served, request, __ATOMIC_RELEASE);
     } else if (READ(finished) >= READ(launched)) {
       pthread_mutex_lock(&pool->lock);

@@ -1,16 +1,16 @@
-// The instructions that CUDA C has no name for. All but dependent launch run on a V100.
+// The instructions that CUDA C has no name for. Those that an older card lacks have a stand-in here or in tensor.h.
 #pragma once
 
 // Dependent launch: a kernel starts while earlier ones still run, and must WAIT before it touches their data.
 #if defined(LATE)
 #define WAIT() asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory")
-#define START_NEXT_KERNEL()
+#define START_NEXT_KERNEL() (void)0
 #elif __CUDA_ARCH__ >= 900
 #define WAIT() asm volatile("griddepcontrol.wait;" ::: "memory")
 #define START_NEXT_KERNEL() asm volatile("griddepcontrol.launch_dependents;")
 #else
 #define WAIT()
-#define START_NEXT_KERNEL()
+#define START_NEXT_KERNEL() (void)0
 #endif
 
 INLINE float from_half(u16 h) { float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(h)); return x; }
@@ -40,3 +40,34 @@ INLINE u32 stream_half(const u8 *address) {
   asm volatile("ld.global.L1::no_allocate.u16 %0, [%1];" : "=r"(x) : "l"(address));
   return x;
 }
+
+// ---- Pairs of halves, and the tensor cores
+
+INLINE u32 pair_of(float low, float high) { return to_half(low) | (u32)to_half(high) << 16; }
+INLINE u32 pair_minus(u32 x, u32 y) { asm("sub.f16x2 %0, %0, %1;" : "+r"(x) : "r"(y)); return x; }
+INLINE u32 pair_fused(u32 x, u32 y, u32 z) { asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(z)); return x; }
+
+#if __CUDA_ARCH__ >= 750
+#define HAS_MMA
+INLINE void mma(float *c, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+#if __CUDA_ARCH__ >= 800
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+#else
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%8}, {%0,%1,%2,%3};"
+      "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%6,%7}, {%9}, {%0,%1,%2,%3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+#endif
+}
+#endif
+
+#if __CUDA_ARCH__ >= 800
+INLINE void start_copy(uint4 *shared, const void *from) {
+  asm volatile("{ .reg .u64 to; cvta.to.shared.u64 to, %0; cp.async.cg.shared.global [to], [%1], 16; }"
+               ::"l"(shared), "l"(from) : "memory");
+}
+INLINE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+#else
+INLINE void start_copy(uint4 *shared, const void *from) { *shared = *(const uint4 *)from; }
+INLINE void finish_copies() {}
+#endif

@@ -3,7 +3,7 @@
 #include "select.h"
 
 #define SLICES CEIL(VOCAB, SLICE)
-#define SLICES_A_TASK 8
+#define SLICES_A_TASK 32
 
 // Noise that depends on (seed, position, token) alone, so the way a token was reached cannot change the draw.
 INLINE u64 scramble(u64 x) {
@@ -18,23 +18,32 @@ INLINE float gumbel(u64 seed, int position, int token) {
   return -logf(-log1pf(-uniform));
 }
 
+// Penalties count the drafts before a row as drawn. A slice's peak and mass let the second kernel skip most scores.
 KERNEL(score_tokens, SampleArgs) {
   SamplingArgs how = a->window->sampling;
   float warmth = how.temperature > 0 ? how.temperature : 1.0f;
+  int vocab = a->window->vocab, slices = CEIL(vocab, SLICE), parts = CEIL(slices, SLICES_A_TASK);
   WAIT();
-  TASKS(task, a->window->sample * CEIL(SLICES, SLICES_A_TASK)) WARPS(item, MIN(SLICES_A_TASK, SLICES - task * SLICES_A_TASK)) {
-    int slice = task * SLICES_A_TASK + item, seen[SLOTS(SLICE)];
-    float scores[SLOTS(SLICE)];
-    u32 largest = 0;
-    OWN(j, i, SLICE) scores[j] = a->logits[MIN(slice * SLICE + i, VOCAB - 1)] / a->logit_scale, seen[j] = a->seen[MIN(slice * SLICE + i, VOCAB - 1)];
-    OWN(j, i, SLICE) if (seen[j]) {
-      scores[j] = scores[j] > 0 ? scores[j] / how.repetition_penalty : scores[j] * how.repetition_penalty;
-      scores[j] -= (seen[j] > 1) * how.presence_penalty + seen[j] / 2 * how.frequency_penalty;
+  TASKS(task, a->window->sample * a->window->head_rows * parts) {
+    int row = task / parts, first = task % parts * SLICES_A_TASK;
+    WARPS(item, MIN(SLICES_A_TASK, slices - first)) {
+      int slice = first + item, at = slice * SLICE, seen[SLOTS(SLICE)];
+      float scores[SLOTS(SLICE)], mass = 0;
+      u32 largest = 0;
+      OWN(j, i, SLICE) scores[j] = row_of(a->logits, row)[MIN(at + i, vocab - 1)] / a->logit_scale;
+      OWN(j, i, SLICE) seen[j] = a->seen[MIN(at + i, vocab - 1)];
+      for (int draft = 0; draft < row; draft++) OWN(j, i, SLICE) seen[j] += 2 * (a->cursor->inputs[draft] == at + i);
+      OWN(j, i, SLICE) if (seen[j]) {
+        scores[j] = scores[j] > 0 ? scores[j] / how.repetition_penalty : scores[j] * how.repetition_penalty;
+        scores[j] -= (seen[j] > 1) * how.presence_penalty + seen[j] / 2 * how.frequency_penalty;
+      }
+      OWN(j, i, SLICE) a->scores[row * SLICES * SLICE + at + i] = scores[j] = at + i < vocab ? scores[j] / warmth : -1e30f;
+      OWN(j, i, SLICE) largest = MAX(largest, sortable(scores[j]));
+      float peak = unsorted(warp_max(largest));
+      if (a->window->draft_floor > 0) OWN(j, i, SLICE) mass += exponential(scores[j] - peak);
+      mass = warp_sum(mass);
+      if (LANE == 0) a->peaks[row * SLICES + slice] = peak, a->masses[row * SLICES + slice] = mass;
     }
-    OWN(j, i, SLICE) a->scores[slice * SLICE + i] = scores[j] /= warmth;
-    OWN(j, i, SLICE) largest = MAX(largest, sortable(scores[j]));
-    largest = warp_max(largest);
-    if (LANE == 0) a->peaks[slice] = unsorted(largest);
   }
 }
 
@@ -42,7 +51,7 @@ KERNEL(score_tokens, SampleArgs) {
 INLINE void filter(Candidates *list, const SamplingArgs *how, float peak) {
   u32 ties;
   if (how->top_k > 0) {
-    Candidates peaks = {list->peaks, 0, SLICES, -INFINITY};
+    Candidates peaks = {list->peaks, 0, CEIL(list->count, SLICE), -INFINITY};
     list->floor = cut_at(peaks, how->top_k, 0, 0, &ties);  // k slices reach this, so k tokens do
     list->floor = cut_at(*list, how->top_k, 0, 0, &ties);
   }
@@ -55,24 +64,30 @@ INLINE void filter(Candidates *list, const SamplingArgs *how, float peak) {
   if (how->min_p > 0) list->floor = MAX(list->floor, peak + logf(how->min_p));
 }
 
+// A task is one row. The confidence is the probability of the likeliest token, before any filter.
 KERNEL(draw_token, SampleArgs) {
   SHARED float peaks[SLICES];
   SamplingArgs how = a->window->sampling;
-  int position = a->window->position + a->window->rows;
+  int vocab = a->window->vocab, slices = CEIL(vocab, SLICE);
   WAIT();
-  TASKS(task, a->window->sample) {
+  TASKS(row, a->window->sample * a->window->head_rows) {
     u32 best = 0, from_end = 1;
-    EACH(slice, SLICES) peaks[slice] = a->peaks[slice], best = MAX(best, sortable(peaks[slice]));
-    float peak = unsorted(block_max(best));
-    Candidates list = {a->scores, peaks, VOCAB, how.temperature > 0 ? -INFINITY : peak};
+    EACH(slice, slices) peaks[slice] = a->peaks[row * SLICES + slice], best = MAX(best, sortable(peaks[slice]));
+    float peak = unsorted(block_max(best)), mass = 0;
+    if (a->window->draft_floor > 0) {
+      EACH(slice, slices) mass += a->masses[row * SLICES + slice] * exponential(peaks[slice] - peak);
+      mass = block_sum(mass);
+    }
+    Candidates list = {a->scores + row * SLICES * SLICE, peaks, vocab, how.temperature > 0 ? -INFINITY : peak};
     if (how.temperature > 0) filter(&list, &how, peak);
     best = 0;
     CANDIDATES(token, score, list) {
-      u32 key = sortable(how.temperature > 0 ? score - peak + gumbel(how.seed, position, token) : score);
-      if (key > best) best = key, from_end = VOCAB - token;
+      u32 key = sortable(how.temperature > 0 ? score - peak + gumbel(how.seed, a->window->drawn_position + row, token) : score);
+      if (key > best) best = key, from_end = vocab - token;
     } END_CANDIDATES
     u32 winner = block_max(best);
-    int token = VOCAB - block_max(best == winner ? from_end : 0u);
-    if (THREAD == 0) a->tokens[position] = token, a->seen[token] += 2;
+    int token = vocab - block_max(best == winner ? from_end : 0u);
+    if (THREAD == 0) a->cursor->drawn[row] = token;
+    if (THREAD == 0 && row == 0) a->cursor->confidence = mass > 0 ? 1 / mass : 1.0f;
   }
 }

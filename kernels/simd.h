@@ -33,6 +33,10 @@ INLINE word gather(const u32 *table, word index) { return (word)_mm512_i32gather
 INLINE word look_up_bytes(word x, u32 t0, u32 t1, u32 t2, u32 t3) {
   return (word)_mm512_shuffle_epi8(_mm512_set4_epi32(t3, t2, t1, t0), (__m512i)x);
 }
+INLINE word mirror_where(word bytes, word signs, int octet, int half) {
+  __mmask64 negative = _mm512_test_epi8_mask((__m512i)signs, _mm512_set1_epi8(1 << (4 * half + octet)));
+  return (word)_mm512_mask_sub_epi8((__m512i)bytes, negative, _mm512_set1_epi8(-128), (__m512i)bytes);
+}
 
 #define BIAS_LEFT(bias) (bias)
 INLINE word dot4(word sum, word q, int x, int bias) {
@@ -51,6 +55,10 @@ INLINE real fused(real x, real y, real z) { return _mm256_fmadd_ps(x, y, z); }
 INLINE word gather(const u32 *table, word index) { return (word)_mm256_i32gather_epi32((const int *)table, (__m256i)index, 4); }
 INLINE word look_up_bytes(word x, u32 t0, u32 t1, u32 t2, u32 t3) {
   return (word)_mm256_shuffle_epi8(_mm256_setr_epi32(t0, t1, t2, t3, t0, t1, t2, t3), (__m256i)x);
+}
+INLINE word mirror_where(word bytes, word signs, int octet, int half) {
+  __m256i negative = (__m256i)(signs << (7 - 4 * half - octet));
+  return (word)_mm256_blendv_epi8((__m256i)bytes, (__m256i)(0x80808080 - bytes), negative);
 }
 
 // Pairs of products saturate at 16 bits, so full-range weights shed their bias and hand their sign to x.
@@ -80,6 +88,10 @@ static word look_up_bytes(word x, u32 t0, u32 t1, u32 t2, u32 t3) {
   for (int i = 0; i < 4 * SIMD_ROWS; i++) ((u8 *)&x)[i] = ((const u8 *)table)[((u8 *)&x)[i]];
   return x;
 }
+INLINE word mirror_where(word bytes, word signs, int octet, int half) {
+  word negative = (signs >> (4 * half + octet) & 0x01010101) * 255;
+  return (bytes & ~negative) | ((0x80808080 - bytes) & negative);
+}
 
 #define BIAS_LEFT(bias) (bias)
 static word dot4(word sum, word q, int x, int bias) {
@@ -93,3 +105,12 @@ INLINE void look_up_nibbles(word x, u32 t0, u32 t1, u32 t2, u32 t3, word *low, w
   *low = look_up_bytes(x & 0x0f0f0f0f, t0, t1, t2, t3);
   *high = look_up_bytes(x >> 4 & 0x0f0f0f0f, t0, t1, t2, t3);
 }
+
+// Here the low nibbles belong to weights 0 to 3 and the high ones to 4 to 7. Codebooks are generated that way.
+INLINE word in_nibble_order(word signs) {
+  word swapped = (signs ^ signs >> 8) & 0x0000ff00;
+  signs ^= swapped ^ swapped << 8;
+  swapped = (signs ^ signs >> 4) & 0x00f000f0;
+  return signs ^ swapped ^ swapped << 4;
+}
+INLINE void look_up_eight(word codes, u32 t0, u32 t1, word *q) { look_up_nibbles(codes, t0, t1, 0, 0, q, q + 1); }

@@ -1,6 +1,8 @@
 """The devices that tests run on: the CPU in each instruction set, a real card, and an emulated one."""
 
+import contextlib
 import ctypes
+import mmap
 import platform
 import subprocess
 import tempfile
@@ -12,10 +14,11 @@ import pytest
 import torch
 
 import strata_nb as strata
-from strata_nb.experts.share import Rates
+from strata_nb.experts.jobs import Rates
 from strata_nb.ops.compile import KERNEL_ARGS, KERNELS, cached_build, codebooks, defines, ffi
-from strata_nb.ops.device import Device, compile_all
+from strata_nb.ops.device import Device, Launch
 from strata_nb.ops.gpu import Gpu
+from strata_nb.ops.memory import Elastic, round_up
 
 HERE = Path(__file__).parent
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -23,12 +26,12 @@ x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 CP
 
 
 @cache
-def _emulated_library(file, constants):
+def _emulated_library(file, constants, architecture):
     kernels = [kernel for kernel in KERNEL_ARGS if f"KERNEL({kernel}," in (KERNELS / file).read_text()]
     entries = "".join(f"#define emulate run_{k}\nEMULATE({k}, {KERNEL_ARGS[k]})\n#undef emulate\n" for k in kernels)
     source = f'#include <chrono>\n#include "cuda.h"\n#include "{KERNELS / file}"\n{entries}'
     flags = "-O1 -std=c++17 -shared -fPIC -w -ffp-contract=off -fno-strict-aliasing -U_FORTIFY_SOURCE".split()
-    flags += ["-D__CUDA_ARCH__=900", "-fno-gnu-unique", *defines(dict(constants))]
+    flags += [f"-D__CUDA_ARCH__={architecture}0", "-fno-gnu-unique", *defines(dict(constants))]
 
     def build(out):
         with tempfile.TemporaryDirectory() as generated:
@@ -40,26 +43,56 @@ def _emulated_library(file, constants):
     return ctypes.CDLL(str(cached_build(file, recipe, ".so", build)))
 
 
+class GuardedElastic(Elastic):
+    """As on a card, bytes past its size cannot be touched, and new ones hold anything."""
+
+    def __init__(self, room):
+        super().__init__(room)
+        self._protect(0, room, 0)
+
+    def _protect(self, start, end, access):
+        ctypes.CDLL(None).mprotect(ctypes.c_void_p(self.bytes.data_ptr() + start), ctypes.c_size_t(end - start), access)
+
+    def resize(self, size):
+        old, new = (round_up(each, mmap.PAGESIZE) for each in (self.size, size))
+        self._protect(min(old, new), max(old, new), 3 * (new > old))
+        intact = super().resize(size)
+        self.bytes[intact:size] = 255
+        return intact
+
+
 class EmulatedGpu(Gpu):
     """Runs the kernels' GPU build, warps and all, on the CPU. It talks to a real pool through the mailbox."""
 
-    name, resident_blocks, free, context_bytes = "emulated GPU", 3, 4 << 30, 300 << 20
-    __init__, close, is_idle, trim, pin = Device.__init__, Device.close, Device.is_idle, Device.trim, Device.pin
+    name, resident_blocks, free, context_bytes, architecture = "emulated GPU", 3, 4 << 30, 300 << 20, 90
+    __init__, close, is_idle, pin, unpin = Device.__init__, Device.close, Device.is_idle, Device.pin, Device.unpin
     reserve, allocate, allocate_mapped = Device.reserve, Device.allocate, Device.allocate_mapped
+    current = contextlib.nullcontext
 
-    def build(self, program):
-        self.register_jobs(program)
-        libraries = compile_all(program.launches, lambda file, known: _emulated_library(file, tuple(known.items())))
-        steps = [
-            (getattr(library, f"run_{launch.kernel}"), launch.struct(), min(launch.tasks, 5))
-            for library, launch in zip(libraries, program.launches, strict=True)
-        ]
+    def elastic(self, room):
+        return GuardedElastic(room)
 
-        def replay():
-            for kernel, struct, blocks in steps:
-                kernel(ctypes.c_void_p(int(ffi.cast("size_t", struct))), blocks)
+    def multiply(self, x, weights, out):
+        out.copy_(x.float() @ weights.float().T)
+
+    def compile(self, file, constants):
+        return file, tuple(constants.items()), self.architecture  # built at its first use, since most are never run
+
+    def _as_graph(self, program, codes):
+        steps = [(step, next(codes), step.struct()) if isinstance(step, Launch) else step for step in program.launches]
+
+        def replay(span=None):
+            for step in steps:
+                if callable(step):
+                    step(span)
+                    continue
+                launch, code, struct = step
+                kernel = getattr(_emulated_library(*code), f"run_{launch.kernel}")
+                kernel(ctypes.c_void_p(int(ffi.cast("size_t", struct))), min(launch.tasks, 5))
 
         return replay
+
+    _step_by_step = _as_graph
 
 
 def make_device(kind, **options):

@@ -7,15 +7,15 @@ import pytest
 import torch
 from devices import CUDA, make_device, row_errors, x86
 
-from strata_nb.decode.windows import Recording
-from strata_nb.experts.cache import Cache
-from strata_nb.experts.policies import Lru
-from strata_nb.experts.share import job_list, run_experts, scratch_bytes
+from strata_nb.decode.recording import Recording, store_of
+from strata_nb.experts.jobs import expert_args, job_list, run_experts, scratch_bytes
 from strata_nb.experts.store import Store, random_experts
 from strata_nb.model.config import RandomWeights, small_config
+from strata_nb.model.draft import DraftLayer
 from strata_nb.model.transformer import Transformer
 from strata_nb.ops.compile import KERNELS, compile_cuda
-from strata_nb.ops.device import Tally, compile_all, standalone
+from strata_nb.ops.device import KvLayout, Span, Tally, compile_all, standalone
+from strata_nb.ops.memory import Extent
 from strata_nb.ops.products import floats, project, random_matrix, receive
 from strata_nb.weights.formats import FORMATS, dequantize
 
@@ -46,10 +46,11 @@ def products(variant, rows):
         for columns in widths(format):
             x = torch.randint(-127, 128, (rows, columns), generator=generator).float()
             x[:, 5::32] = 127
-            matrix = random_matrix(format, 33 + len(found) * 32, columns)  # a size of its own gives a buffer of its own
-            (out,) = project(program, receive(program, "x", as_mapped(device, (format, columns), x)), [matrix], True)
+            matrix, name = random_matrix(format, 70, columns), f"{format} {columns}"
+            (out,) = project(program, receive(program, "x", as_mapped(device, name, x)), [matrix], True, name=name)
             found[format, columns] = x, matrix, out
-    device.build(program)()
+    device.stretch(Extent(1, rows))
+    device.build(program)(Span(0, rows))
     found = {key: (x, matrix, out.values[:rows].sum(1).cpu()) for key, (x, matrix, out) in found.items()}
     device.close()
     return found
@@ -63,6 +64,15 @@ def test_product_equals_gguf(variant, rows, format):
         x, matrix, found = products(variant, rows)[format, columns]
         expected = x.double() @ torch.from_numpy(dequantize(matrix.data, matrix.format)).double().T
         assert (found[:, : len(matrix.data)] - expected).abs().max() < 1e-5 * expected.std()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("variant", ["emulated", CUDA])
+def test_long_product_equals_gguf_in_halves(variant, format):
+    for columns in widths(format):
+        x, matrix, found = products(variant, 9)[format, columns]
+        expected = x @ torch.from_numpy(dequantize(matrix.data, matrix.format)).T
+        assert row_errors(found[:, : len(matrix.data)], expected).max() < 1e-3
 
 
 @cache
@@ -88,12 +98,15 @@ def expert_outputs(variant, rows):
     return found
 
 
+def in_floats(x, layer, expert):
+    gate, up, down = (torch.from_numpy(dequantize(tensor.data[expert], tensor.format)) for tensor in layer)
+    return (torch.nn.functional.silu(x @ gate.T) * (x @ up.T)) @ down.T
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_expert_is_close_to_floats(format):
     x, layer, found = expert_outputs("cpu", 5)[format]
-    gate, up, down = (torch.from_numpy(dequantize(tensor.data[1], tensor.format)) for tensor in layer)
-    expected = (torch.nn.functional.silu(x @ gate.T) * (x @ up.T)) @ down.T
-    assert row_errors(found, expected).max() < (1e-5 if layer.up.format.block == 1 else 0.02)
+    assert row_errors(found, in_floats(x, layer, 1)).max() < (1e-5 if layer.up.format.block == 1 else 0.02)
 
 
 @pytest.mark.parametrize("rows", [1, 5])
@@ -103,18 +116,43 @@ def test_expert_has_the_same_bits_everywhere(variant, rows):
     assert [name for name in FORMATS if not torch.equal(here[name][2], on_cpu[name][2][:rows])] == []
 
 
-@pytest.mark.parametrize("architecture", [70, 86, 90])
+@pytest.mark.parametrize("variant", ["emulated", CUDA])
+def test_long_experts_are_close_to_floats(variant):
+    device, names, rows = make_device(variant), list(FORMATS), 19
+    layers = [random_experts(1, 256, 256, name, name) for name in names]
+    layers.append(random_experts(1, 256, 96, "Q4_K", "Q8_0")._replace(up=random_experts(1, 256, 96, "Q2_0", "F16").up))
+    store, program, inputs = Store(layers), standalone(device, rows), torch.randn(rows, 256)
+    store.fill(device)
+    x, outputs = receive(program, "x", as_mapped(device, "x", inputs)), device.buffer("out", len(layers), rows, 1, 256)
+    pairs = device.buffer("pairs", rows, dtype=torch.int32).copy_(torch.randperm(rows))
+    for index, layer in enumerate(layers):
+        work = job_list(device, 1 + index, rows, mapped=False)._replace(pairs=pairs)
+        work.count[1] = 1
+        work.jobs[0] = torch.tensor([store.device_address + int(store.starts[index]), 0, rows << 32, 0])
+        for kernel in ("up", "down"):
+            args, formats = expert_args(program, work, [layer], x, outputs[index]), [tensor.format for tensor in layer]
+            program.launch(f"experts_long.cu:long_experts_{kernel}", 3, {}, args, formats)
+    device.stretch(Extent(1, rows))
+    device.build(program)(Span(0, rows))
+    errors = [
+        row_errors(out[:, 0], in_floats(inputs, layer, 0)).max() for layer, out in zip(layers, outputs, strict=True)
+    ]
+    device.close()
+    assert max(errors) < 3e-3, dict(zip(names, errors, strict=False))
+
+
+@pytest.mark.parametrize("architecture", [70, 75, 86, 90, 120])
 def test_every_cuda_source_compiles(architecture):
     from cuda.bindings import nvrtc
 
     if architecture not in nvrtc.nvrtcGetSupportedArchs()[1]:
-        pytest.skip("this NVRTC is too new for that card")
-    formats = tuple(FORMATS) if architecture == 70 else ("BF16", "Q4_K", "IQ3_S")
-    model = Transformer(small_config(), RandomWeights({}, formats=formats))
-    experts = Cache(Store([moe.routed for moe in model.moes]), Lru(), 3)
-    device = make_device("emulated")
-    recording = Recording(model, experts, Tally(device, 8), context=64)
-    launches = recording.program(1).launches + recording.program(8).launches
+        pytest.skip("this NVRTC does not know that card")
+    weights = RandomWeights({}, formats=("Q4_K", "IQ3_S", "Q2_0") if architecture == 70 else ("Q8_0",))
+    drafter = DraftLayer(model := Transformer(small_config(), weights), weights)
+    tally, kv = Tally(make_device("emulated")), KvLayout(8, 4) if architecture < 80 else None
+    recording = Recording(model, drafter, store_of(model, drafter), tally, kv)
+    recording.record([1, tally.limit.rows])
+    launches = [launch for program in recording.programs.values() for launch in program.kernels]
     assert {launch.file for launch in launches} == {path.name for path in KERNELS.glob("*.cu")}
     codes = compile_all(launches, lambda file, constants: compile_cuda(file, constants, architecture))
     assert all(launch.kernel.encode() in code for launch, code in zip(launches, codes, strict=True))

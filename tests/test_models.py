@@ -5,7 +5,7 @@ import pytest
 import torch
 from devices import CUDA, HERE, load_on, row_errors
 
-from strata_nb.model.transformer import write_small_model
+from strata_nb.model.draft import write_small_model
 
 FIXTURES = HERE / "fixtures"
 DEVICES = ["cpu", "emulated", CUDA]
@@ -16,12 +16,15 @@ FILES = ["qwen3moe", "qwen35moe", "qwen4exp-00002-of-00002", "qwen4exp-fused"]
 @pytest.mark.parametrize("device", DEVICES)
 def test_logits_match_transformers(device, name):
     known = np.load(FIXTURES / f"{name.split('-')[0]}.npz")
-    tokens = known["tokens"][: 30 if device == "emulated" else None]
+    tokens = known["tokens"][: 66 if device == "emulated" else None]
     with load_on(device, FIXTURES / f"{name}.gguf", context=128, expert_cache=9) as engine:
         assert row_errors(engine.model.reference(known["tokens"]), known["logits"]).max() < 1e-4
-        for window in (None, 7) if device == "emulated" else (None, 1, 7):
+        for window in (None, 7) if device == "emulated" else (None, 1, 4, 7):
             errors = row_errors(engine.logits(tokens, window), known["logits"][: len(tokens)])
-            assert errors.median() < 0.001 and errors.quantile(0.9) < 0.003
+            in_halves = device != "cpu" and not window  # a long chunk rounds its activations to half precision
+            assert errors.median() < (0.003 if in_halves else 0.001) and errors.quantile(0.9) < (
+                0.01 if in_halves else 0.003
+            )
 
 
 @pytest.fixture(scope="module")
@@ -56,8 +59,8 @@ def test_the_small_model_depends_on_its_experts(small):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_long_chunk_does_not_depend_on_the_cache(device, small):
-    tokens = np.random.default_rng(0).integers(256, size=37)
-    with load_on(device, small, context=64, expert_cache=64) as engine:
+    tokens = np.random.default_rng(0).integers(256, size=70)
+    with load_on(device, small, context=128, expert_cache=64) as engine:
         expected = engine.logits(tokens)
         assert row_errors(expected, engine.model.reference(tokens)).median() < 0.1
         engine.tune(expert_cache=7)

@@ -5,34 +5,42 @@
 # %% auto #0
 __all__ = ['Messages', 'Prompt', 'open_device', 'Stream', 'Engine', 'load']
 
-# %% ../../nbs/engine/02_engine.ipynb #ed9f4b8f
+# %% ../../nbs/engine/02_engine.ipynb #b6219e07
+import gc
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
 
+from ..decode.drafters import Pacer, lookup
 from ..decode.generation import Generation
+from ..decode.prefill import chunk_ends, make_room
+from ..decode.prefixes import Prefixes
+from ..decode.recording import Recording, store_of
 from ..decode.reply import Reply, StopStrings
 from ..decode.sampling import Sampling
-from ..decode.windows import Recording, Windows
+from ..decode.windows import Report, Windows
 from .plan import gib, make_plan
-from .settings import AUTO, Settings, whole
+from .settings import AUTO, KV_BITS, Settings, whole
 from ..errors import BudgetError, DeviceError, PromptError, SettingError, StrataError
-from ..experts.cache import Cache
+from ..experts.jobs import Rates, measure_rates
 from ..experts.policies import POLICIES
-from ..experts.share import Rates, measure_rates
-from ..experts.store import Store
+from ..experts.share import SHARE_RULES, Fixed
 from ..model.config import Config, Weights
+from ..model.draft import DraftLayer
 from ..model.transformer import Transformer
-from ..ops.device import Device
+from ..ops.device import Device, KvLayout
 from ..ops.gpu import Gpu
 from ..ops.pool import usable_cores
 from ..weights.gguf import ModelFile
 from ..weights.hub import resolve
+from ..weights.side_files import find_draft_layer
 from ..weights.tokenizer import Tokenizer
 
 # %% ../../nbs/engine/02_engine.ipynb #ab4aa830
@@ -69,65 +77,106 @@ class Stream:
 
 # %% ../../nbs/engine/02_engine.ipynb #69c95e73
 class Engine:
-    """A loaded model. Make one with `load`."""
+    """A loaded model. Make one with `load`. Each of its `observers` is called with every window's `Report`."""
 
     def __init__(self, file: ModelFile, settings: Settings):
         self.path, self.settings = file.path, settings
         self.rates: Rates | None = None
-        self.model = Transformer(Config(file.metadata), Weights(file.tensors))
+        self.observers: list[Callable[[Report], object]] = []
+        config = Config(file.metadata, 0 if settings.context == AUTO else settings.context)
+        self.model = Transformer(config, Weights(file.tensors))
+        named = None if settings.mtp == AUTO else Path(settings.mtp)
+        side = None if settings.mtp == "off" else find_draft_layer(file, named)
+        self.drafter = DraftLayer(self.model, Weights(side.tensors)) if side else None
+        self.store = store_of(self.model, self.drafter)
         self.tokenizer = Tokenizer.from_metadata(file.metadata)
         recommended = {name: file.metadata.get(f"general.sampling.{key}") for name, key in _SAMPLING_KEYS.items()}
         self._recommended = {name: value for name, value in recommended.items() if value is not None}
         self._lock, self._turn = threading.RLock(), 0
         self._applied: Settings | None = None
         self._windows: Windows | None = None
+        self._generation: Generation | None = None
         self.device = open_device(settings)
         try:
-            self._load(file)
+            self._load([file, side or file])
         except BaseException:
             self.close()
             raise
 
-    def _load(self, file: ModelFile) -> None:
-        store = Store([moe.routed for moe in self.model.moes])
-        cache = Cache(store, POLICIES["heat"](), self.model.config.experts_used)
-        self.plan = make_plan(self.model, cache, self.device, self.settings)
-        self._slots(self.settings, store)
-        self.device.capacity = self.plan.chunk
+    def _load(self, files: list[ModelFile]) -> None:
+        owners = {tensor: file for file in files for tensor in file.tensors.values()}
+        self.plan = make_plan(self.model, self.drafter, self.store, self.device, self.settings)
+        self._check(self.settings)
         self.device.reserve(self.plan.fixed)
-        store.fill(self.device, file.release)
-        self._windows = Windows(Recording(self.model, cache, self.device, self.plan.context))
-        for tensor in file.tensors.values():
+        self.store.fill(self.device, lambda tensor: owners[tensor].release(tensor))
+        kv = KvLayout(*KV_BITS[self.settings.kv], self.plan.kv_resident)
+        recording = Recording(self.model, self.drafter, self.store, self.device, kv)
+        recording.record()
+        for tensor, file in owners.items():
             file.release(tensor)
+        self._windows = Windows(recording, self.plan.spare)
+        self._windows.observers.append(self._observe)
+        self._prefixes = Prefixes(self._windows, self.settings.prefix_cache)
         self._apply(self._windows)
 
-    def _slots(self, settings: Settings, store: Store) -> int:
-        if settings.expert_cache == AUTO:
-            return self.plan.slots if self.device.is_gpu else 0
-        slots = min(settings.expert_cache, store.count)
-        if slots > self.plan.slots:
-            size = gib(slots * store.nbytes / store.count)
-            raise BudgetError(f"expert_cache={slots} needs {size}, but there is room for {self.plan.slots} experts.")
-        return slots
+    def _observe(self, report: Report) -> None:
+        self._pacer.observe(report)
+        if self._generation:
+            self._generation.reports.append(report)
+        for observer in tuple(self.observers):
+            observer(report)
+
+    def _check(self, settings: Settings) -> None:
+        """Refuse settings that this model or this memory cannot meet."""
+        if settings.expert_cache != AUTO and min(settings.expert_cache, self.store.count) > self.plan.slots:
+            size = gib(settings.expert_cache * self.store.nbytes / self.store.count)
+            raise BudgetError(
+                f"expert_cache={settings.expert_cache} needs {size}, but there is room for {self.plan.slots} experts."
+            )
+        if settings.drafter == "mtp" and not self.drafter:
+            raise SettingError(f"drafter is mtp, but {self.path.name} has no MTP layer. Name a side file with mtp=.")
+        is_new = not self._applied or settings.spec != self.settings.spec
+        if is_new and settings.spec not in (AUTO, 1) and settings.drafter == AUTO and not self.drafter:
+            warnings.warn(f"{self.path.name} has no MTP layer, so drafts come from lookup in the text.", stacklevel=3)
 
     def _apply(self, windows: Windows) -> None:
-        new, old, store = self.settings, self._applied, windows.cache.store
+        new, old = self.settings, self._applied
         if new is old:
             return
-        if not old or new.policy != old.policy:
+
+        def changed(*names: str) -> bool:
+            return not old or any(getattr(new, name) != getattr(old, name) for name in names)
+
+        if changed("spec", "drafter"):
+            with_mtp = bool(self.drafter) and new.drafter in (AUTO, "mtp") and new.spec != 1
+            guesser = new.drafter if callable(new.drafter) else None if new.drafter == "mtp" else lookup
+            self._pacer = Pacer(with_mtp, guesser, None if new.spec == AUTO else new.spec, self.model.vocab)
+            windows.fills = with_mtp
+        if changed("policy"):
             windows.cache.policy = POLICIES[new.policy]() if isinstance(new.policy, str) else new.policy
-        if old and new.pool_workers != old.pool_workers:
+        if old and changed("pool_workers"):
             windows.drain()
             self.device.set_workers(_workers(new))
             self.rates = None
-        if not old or new.expert_cache != old.expert_cache:
-            windows.resize_cache(self._slots(new, store))
         if not self.rates and self.device.is_gpu and self.device.pinned:
-            self.rates = measure_rates(self.device, store)
-        # On a CPU the "link" only serves to admit experts, which is worth showing when there is a cache.
-        measured = self.rates.share if self.rates else 0.5 * bool(windows.cache.slots)
-        windows.link_share = (measured if new.pcie_frac == AUTO else new.pcie_frac) * self.device.pinned
+            self.rates = measure_rates(self.device, self.store)
+        if changed("expert_cache"):
+            automatic = self.plan.slots * self.device.is_gpu
+            windows.wanted_slots = automatic if new.expert_cache == AUTO else min(new.expert_cache, self.store.count)
+            windows.fit(max(self.device.extent.positions, windows.position), self.device.extent.rows)
+        if changed("pcie_frac", "link_gbs", "pool_workers", "expert_cache"):
+            self._set_rule(windows, new)
+        windows.tail_skip, windows.draft_floor = new.tail_skip, new.spec_min_p
         self._applied = new
+
+    def _set_rule(self, windows: Windows, settings: Settings) -> None:
+        rule, rates = settings.pcie_frac, self.rates or Rates(link=10, pool=10)
+        if rule == AUTO and not self.device.is_gpu:
+            rule = 0.5 * bool(windows.wanted_slots)  # here the "link" only admits experts, to show a cache at work
+        rule = SHARE_RULES[rule]() if isinstance(rule, str) else Fixed(rule) if isinstance(rule, float) else rule
+        throttled = settings.link_gbs != AUTO
+        windows.link_ns = 1 / settings.link_gbs if throttled else 0.0
+        windows.set_rule(rule, rates._replace(link=min(rates.link, settings.link_gbs)) if throttled else rates)
 
     def _open_windows(self) -> Windows:
         if not self._windows:
@@ -137,7 +186,7 @@ class Engine:
     def tune(self, **settings: Any) -> None:
         """Change live settings. They take effect at the next window, also while another thread generates."""
         windows, changed = self._open_windows(), self.settings.changed(settings, running=True)
-        self._slots(changed, windows.cache.store)
+        self._check(changed)
         self.settings = changed
         if self._lock.acquire(blocking=False):
             try:
@@ -148,9 +197,20 @@ class Engine:
     def _take_turn(self) -> Windows:
         """Start on a new text. The lock must be held."""
         windows, self._turn = self._open_windows(), self._turn + 1
+        self._generation = None
         windows.settle()
         self._apply(windows)
         return windows
+
+    def reset(self, wanted: np.ndarray | None = None) -> None:
+        """Forget earlier texts and all that was learnt from them. The cache takes the most `wanted` experts."""
+        with self._lock:
+            windows = self._take_turn()
+            self._prefixes.forget()
+            self._applied, windows.cache.scores = None, np.zeros(self.store.count, np.float32)
+            self._apply(windows)
+            windows.fit(0)
+            windows.refill(windows.cache.slots, windows.cache.scores if wanted is None else np.ravel(wanted))
 
     def _ids(self, prompt: Prompt, room: int) -> list[int]:
         """Checked token ids, which leave `room` in the context."""
@@ -199,12 +259,15 @@ class Engine:
         except ValueError as error:
             raise SettingError(f"max_tokens must be {error}, not {max_tokens!r}.") from None
         stop_ids = self.tokenizer.stop_ids if self.tokenizer and not ignore_eos else frozenset()
-        generation = Generation(ids, count, Sampling.of(**self._recommended | options), StopStrings(stop), stop_ids)
+        generation = Generation(
+            np.array(ids, np.int32), count, Sampling.of(**self._recommended | options), StopStrings(stop), stop_ids
+        )
         return Stream(self._pieces(generation), generation.reply)
 
     def _pieces(self, generation: Generation) -> Iterator[str]:
         with self._lock:
-            steps, turn = generation.run(self._take_turn(), self.tokenizer), self._turn
+            steps = generation.run(self._take_turn(), self._prefixes, lambda: self._pacer, self.tokenizer)
+            turn, self._generation = self._turn, generation
         while True:
             with self._lock:
                 if turn != self._turn:
@@ -239,13 +302,39 @@ class Engine:
         """Logits `[token, vocab]` from an empty context. With a `window` of 1 to 8 rows, by the decode path."""
         if window is not None and window not in range(1, 9):
             raise SettingError(f"window must be from 1 to 8, or None for a prompt's chunks, not {window!r}.")
-        ids, rows = self._ids(tokens, room=0), int(window or self.plan.chunk)
+        ids = self._ids(tokens, room=0)
         with self._lock:
-            windows, out = self._take_turn(), torch.empty(len(ids), self.model.vocab)
-            windows.tokens[: len(ids)] = ids
-            for position in range(0, len(ids), rows):
-                out[position : position + rows] = windows.logits(position, min(rows, len(ids) - position))
+            windows, out = self._start_afresh(ids), torch.empty(len(ids), self.model.vocab)
+            ends = (
+                [*range(window, len(ids), window), len(ids)] if window else chunk_ends(windows, 0, [len(ids)], len(ids))
+            )
+            make_room(windows, 0, ends, len(ids))
+            for first, end in zip([0, *ends], ends, strict=False):
+                out[first:end] = windows.logits(end - first)
+            windows.fit(len(ids))
         return out
+
+    def draft_logits(self, tokens: Prompt) -> torch.Tensor:
+        """The MTP layer's logits `[token - 1, vocab]`. Row i is its guess at token i + 2, given those up to i + 1."""
+        ids, rows = self._ids(tokens, room=1), []
+        with self._lock:
+            windows = self._start_afresh(ids)
+            if not windows.fills:
+                raise SettingError("This engine drafts with no MTP layer: see the settings mtp, drafter and spec.")
+            windows.submit(1)
+            for position in range(1, len(ids)):
+                windows.submit(2, "mtp", sample=True, end=position + 1)  # the reply ends, so the draft is not kept
+                windows.drain()
+                windows.tokens[: len(ids)] = ids
+                rows.append(windows.recording.draft_logits[0].cpu() / self.model.logit_scale)
+        return torch.stack(rows) if rows else torch.empty(0, self.model.vocab)
+
+    def _start_afresh(self, ids: list[int]) -> Windows:
+        windows = self._take_turn()
+        self._prefixes.resume(np.array(ids[:1]), len(ids))
+        windows.tokens[: len(ids)] = ids
+        windows.set_request(Sampling())
+        return windows
 
     def close(self) -> None:
         """Give back the card's memory, the RAM and the threads."""
@@ -256,6 +345,7 @@ class Engine:
                 with suppress(DeviceError):
                     windows.settle()
                 windows.close()
+            vars(self).pop("_prefixes", None)
             self.device.close()
 
     def __enter__(self) -> Self:
@@ -276,4 +366,5 @@ class Engine:
 def load(source: str | os.PathLike[str] | None = None, **settings: Any) -> Engine:
     """Load a GGUF (any shard), a safetensors folder or a hub id. With no source, the default model."""
     checked = Settings().changed(settings)
+    gc.collect()  # an engine that was dropped without `close` gives its memory back now
     return Engine(ModelFile(resolve(source, checked.quant)), checked)

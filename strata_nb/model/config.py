@@ -38,16 +38,17 @@ FAMILIES = {
 
 # %% ../../nbs/model/00_config.ipynb #5b5bf3a9
 class Config:
-    """A model's metadata, without the architecture's prefix."""
+    """A model's metadata, without the architecture's prefix, for texts of up to `context` tokens."""
 
-    def __init__(self, metadata: Mapping[str, Any]):
+    def __init__(self, metadata: Mapping[str, Any], context: int = 0):
+        self.context = context
         self.architecture, self.metadata = str(metadata.get("general.architecture")), metadata
         if self.architecture not in FAMILIES:
             dense = not metadata.get(f"{self.architecture}.expert_count")
             kind = "a dense model, with no experts to place" if dense else "not supported"
             raise FileError(f"Architecture {self.architecture} is {kind}. Supported: {', '.join(FAMILIES)}.")
         self.family, self.hidden = FAMILIES[self.architecture], self.size("embedding_length", multiple=32)
-        self.layers = self.size("block_count") - self.get("nextn_predict_layers", 0)
+        self.layers = self.size("block_count", most=200) - self.get("nextn_predict_layers", 0)
         self.trained_context, self.streams = self.size("context_length"), self.size("hyper_connection.count", 1)
         self.eps = float(self.get("attention.layer_norm_rms_epsilon"))
         self.experts, self.experts_used = self.size("expert_count", most=1024), self.size("expert_used_count", most=32)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from .config import Config, Weights
 from .residual import Terms, rms_norm
-from ..ops.device import Program
+from ..ops.device import WINDOW_ROWS, Program
 from ..ops.products import Activations, activations, floats, linear, project, vector
 from ..weights.gguf import Tensor
 
@@ -69,13 +69,23 @@ class DeltaNet:
     def record(self, program: Program, x: Activations) -> Terms:
         device, out = program.device, activations(program, "branch", self.heads * self.dim)
         qkv, gate, beta, alpha = project(program, x, [self.qkv, self.gate, self.beta, self.alpha])
-        program.launch(
-            "deltanet.cu", "deltanet", self.heads, {"DIM": self.dim, "TAPS": self.taps},
-            window=program.window, qkv=qkv, gate=gate, beta=beta, alpha=alpha, out=out,
+        args = {
+            "window": program.window, "qkv": qkv, "gate": gate, "beta": beta, "alpha": alpha, "out": out,
             **{name: vector(device, getattr(self, name)) for name in ("conv", "rate", "bias", "norm")},
-            state=device.buffer((self.name, "state"), self.heads, self.dim, self.dim),
-            history=device.buffer((self.name, "history"), self.heads, 16, 3, self.dim),
-            eps=self.config.eps, key_heads=self.key_heads, heads=self.heads,
-            sigmoid_gate=self.config.family.sigmoid_deltanet,
-        )  # fmt: skip
+            "state": device.state((self.name, "state"), self.heads, self.dim, self.dim),
+            "history": device.state((self.name, "history"), self.heads, 16, 3, self.dim),
+            "log": device.state((self.name, "log"), self.heads, WINDOW_ROWS, 2 * self.dim + 4),
+            "eps": self.config.eps, "key_heads": self.key_heads, "heads": self.heads,
+            "sigmoid_gate": self.config.family.sigmoid_deltanet,
+        }  # fmt: skip
+        constants, all_heads = {"DIM": self.dim, "TAPS": self.taps}, 2 * self.key_heads + self.heads
+        if program.is_long:
+            args["mixed"] = program.workspace("wide", all_heads, self.dim)
+            args["outputs"] = program.workspace("side", self.heads, self.dim)
+            args["rates"] = program.workspace("rates", self.heads, 2)
+            program.launch("deltanet_long.cu:long_convolve", program.rows * all_heads, constants, args)
+            program.launch("deltanet_long.cu:long_scan", self.heads * self.dim // 16, constants, args)
+            program.launch("deltanet_long.cu:long_finish", program.rows, constants, args)
+        else:
+            program.launch("deltanet.cu:deltanet", self.heads, constants, args)
         return Terms(project(program, out, [self.out], split=True)[0].values)

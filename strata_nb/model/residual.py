@@ -5,14 +5,17 @@
 # %% auto #0
 __all__ = ['rms_norm', 'Terms', 'Residual', 'Branch', 'through_kernels', 'Norm', 'HyperConnection']
 
-# %% ../../nbs/model/01_residual.ipynb #df9ebf17
-from typing import NamedTuple, Protocol
+# %% ../../nbs/model/01_residual.ipynb #ffa04217
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 
 from .config import Config, Weights
 from ..ops.device import Device, Program, standalone
+from ..ops.memory import Extent
 from ..ops.products import Activations, activations, floats, linear, project, receive, tiling, upload, vector
 from ..weights.gguf import Tensor
 
@@ -32,6 +35,7 @@ class Terms(NamedTuple):
     from_pool: torch.Tensor | None = None
     pool_terms: torch.Tensor | None = None
     courier: torch.Tensor | None = None
+    by_stream: bool = False  # each stream has terms of its own
 
 
 class Residual:
@@ -48,14 +52,15 @@ class Residual:
     def destination(self) -> torch.Tensor:
         return self.program.workspace("residual", self.config.streams, self.config.hidden)
 
-    def normalized(self, norm: Tensor) -> Activations:
+    def normalized(self, norm: Tensor, name: str = "normed", long_forms: Sequence[str] = ("halves",)) -> Activations:
         program, streams, hidden = self.program, self.config.streams, self.config.hidden
-        before, self.state, normed = self.state, self.destination(), activations(program, "normed", streams * hidden)
-        constants = {"WIDTH": hidden, "TERMS": self._pending["terms"].shape[1] if self._pending else 0}
-        args = {"before": before, "after": self.state, "norm": vector(program.device, norm), "normed": normed}
-        args |= {"window": program.window, "eps": self.config.eps, "streams": streams, **self._pending}
-        program.launch("residual.cu", "add_and_norm", program.rows * streams, constants, **args)
-        self._pending = {}
+        normed = activations(program, name, streams * hidden, long_forms=long_forms)
+        before, self.state, pending, self._pending = self.state, self.destination(), self._pending, {}
+        terms = pending["terms"].shape[1] // (streams if pending["by_stream"] else 1) if pending else 0
+        args: dict[str, Any] = {"before": before, "after": self.state, "norm": vector(program.device, norm)}
+        args |= {"normed": normed, "window": program.window, "eps": self.config.eps, "streams": streams, **pending}
+        constants = {"WIDTH": hidden, "TERMS": terms, "LONG": int(program.is_long)}
+        program.launch("residual.cu:add_and_norm", program.rows * streams, constants, args)
         return normed
 
 # %% ../../nbs/model/01_residual.ipynb #5eb3471d
@@ -68,13 +73,17 @@ def through_kernels(branch: Branch, x: torch.Tensor, rows: int = 8) -> torch.Ten
     """A branch's output for `x[token]`, computed by its kernels on the CPU."""
     device, outputs = Device(capacity=rows), []
     for index, window in enumerate(x.split(rows)):
-        program = standalone(device, len(window), position=index * rows, context=len(x))
+        program = standalone(device, len(window), position=index * rows)
         output = branch.record(program, receive(program, "x", window))
+        device.stretch(Extent(len(x)))
         device.build(program)()
         outputs.append(output.terms[: len(window)].sum(1))
     return torch.cat(outputs)
 
-# %% ../../nbs/model/01_residual.ipynb #f31db690
+# %% ../../nbs/model/01_residual.ipynb #efd18d65
+_FOR_HEAD = ("values", "blocks")
+
+
 class Norm:
     """The usual pre-norm read of a single stream."""
 
@@ -85,8 +94,8 @@ class Norm:
     def reference(self, streams: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | float]:
         return rms_norm(streams[:, 0], self.norm, self.eps), self.gain
 
-    def record(self, residual: Residual) -> tuple[Activations, torch.Tensor | float]:
-        return residual.normalized(self.norm), self.gain
+    def record(self, residual: Residual, last: bool = False) -> tuple[Activations, torch.Tensor | float]:
+        return residual.normalized(self.norm, "last", _FOR_HEAD) if last else residual.normalized(self.norm), self.gain
 
 # %% ../../nbs/model/01_residual.ipynb #49688172
 class HyperConnection:
@@ -105,13 +114,25 @@ class HyperConnection:
         x = (linear(code, self.up).sigmoid().view_as(normed) * normed).mean(1)
         return x, 2 * (linear(normed.flatten(1), self.inject) / count).sigmoid()[..., None] if self.inject else 1.0
 
-    def record(self, residual: Residual) -> tuple[Activations, torch.Tensor | float]:
-        program, normed = residual.program, residual.normalized(self.norm)
+    def record(self, residual: Residual, last: bool = False) -> tuple[Activations, torch.Tensor | float]:
+        program, normed, hidden = residual.program, residual.normalized(self.norm), self.config.hidden
         low, *inject = project(program, normed, [self.down, self.inject] if self.inject else [self.down], split=True)
-        x, gains = activations(program, "mixed", self.config.hidden), program.workspace("gains", self.config.streams)
-        constants = {"ROWS": program.rows_at_once, "STREAMS": self.config.streams, "RANK": self.rank}
-        constants["SPLITS"] = low.values.shape[1]
-        args = {"low": low, "normed": normed, "out": x, "up": tiling(self.up, upload(program.device, self.up))}
-        args |= {"window": program.window} | ({"inject": inject[0], "gains": gains} if inject else {})
-        program.launch("mix.cu", "mix", program.row_groups * x.width // 32, constants, [self.up.format], **args)
+        x = (
+            activations(program, "last", hidden, long_forms=_FOR_HEAD)
+            if last
+            else activations(program, "mixed", hidden)
+        )
+        gains = program.workspace("gains", self.config.streams)
+        constants = {"STREAMS": self.config.streams, "RANK": self.rank, "SPLITS": low.values.shape[1]}
+        args: dict[str, Any] = {"window": program.window, "low": low, "normed": normed, "out": x}
+        args |= {"inject": inject[0], "gains": gains} if inject else {}
+        if program.is_long:
+            code = activations(program, "code", self.rank)
+            program.launch("mix_long.cu:long_code", program.rows, constants, args | {"code": code})
+            (gates,) = project(program, code, [self.up])
+            program.launch("mix_long.cu:long_mix", program.rows, constants, args | {"gates": gates})
+        else:
+            args["up"], at_once = tiling(self.up, upload(program.device, self.up)), program.rows_at_once()
+            tasks = math.ceil(program.rows / at_once) * hidden // 32
+            program.launch("mix.cu:mix", tasks, constants | {"ROWS": at_once}, args, [self.up.format])
         return x, gains

@@ -103,6 +103,7 @@ class Tensor:
     format: Format
     shape: tuple[int, ...]
     data: np.ndarray = field(repr=False)
+    origin: tuple[Path, int] | None = field(default=None, repr=False)  # its file, and its first byte there
 
 
 class _Entry(NamedTuple):
@@ -162,10 +163,17 @@ def _read(data: mmap.mmap, path: Path) -> tuple[dict[str, Any], list[Tensor]]:
     if not isinstance(alignment, int) or alignment < 1:
         raise FileError(f"{path} is damaged: its alignment is {alignment!r}.")
     entries = [_read_entry(cursor) for _ in range(tensor_count)]
-    body = np.frombuffer(data, np.uint8)[cursor.at + -cursor.at % alignment :]
+    start = cursor.at + -cursor.at % alignment
+    body = np.frombuffer(data, np.uint8)[start:]
     _check_extents(entries, len(body), alignment, path)
     return metadata, [
-        Tensor(name, format, shape, body[at : at + format.nbytes(math.prod(shape))].reshape(*shape[:-1], -1))
+        Tensor(
+            name,
+            format,
+            shape,
+            body[at : at + format.nbytes(math.prod(shape))].reshape(*shape[:-1], -1),
+            (path, start + at),
+        )
         for name, format, shape, at in entries
     ]
 

@@ -20,6 +20,14 @@ using std::max;
 #define __align__(n) __attribute__((aligned(n)))
 #define __launch_bounds__(...)
 
+#define __noinline__ __attribute__((noinline))
+#define __expf expf
+#define __popc __builtin_popcount
+static float __fdividef(float x, float y) { return x / y; }
+
+struct __align__(8) uint2 { unsigned x, y; };
+struct __align__(8) float2 { float x, y; };
+struct __align__(16) float4 { float x, y, z, w; };
 struct __align__(16) uint4 { unsigned x, y, z, w; };
 static struct { unsigned x; } threadIdx, blockIdx, gridDim;
 
@@ -89,6 +97,10 @@ template <class T, class Take> T exchange(T x, Take take) {
   return x;
 }
 template <class T> T __shfl_xor_sync(unsigned, T x, int mask) { return exchange(x, [=](auto of, int lane) { return of(lane ^ mask); }); }
+template <class T> T __shfl_sync(unsigned, T x, int from) { return exchange(x, [=](auto of, int) { return of(from); }); }
+static unsigned __ballot_sync(unsigned, unsigned x) {
+  return exchange(x, [](auto of, int) { unsigned all = 0; for (int i = 0; i < 32; i++) all |= of(i) << i; return all; });
+}
 template <class T> T __shfl_up_sync(unsigned, T x, int by) { return exchange(x, [=](auto of, int lane) { return of(lane < by ? lane : lane - by); }); }
 static unsigned __reduce_max_sync(unsigned, unsigned x) {
   return exchange(x, [](auto of, int) { unsigned all = 0; for (int i = 0; i < 32; i++) all = max(all, of(i)); return all; });
@@ -98,5 +110,6 @@ static int __reduce_add_sync(unsigned, int x) {
 }
 
 template <class T, class U> T atomicAdd(T *counter, U n) { return (*counter += n) - n; }
-template <class T> T __ldg(const T *address) { return *address; }
+template <class T> void atomicMin(T *at, T x) { *at = std::min(*at, x); }
+template <class T> void atomicMax(T *at, T x) { *at = std::max(*at, x); }
 template <class T> T __ldcv(const T *address) { return *address; }

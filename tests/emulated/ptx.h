@@ -3,7 +3,7 @@
 #include <chrono>
 
 #define WAIT()
-#define START_NEXT_KERNEL()
+#define START_NEXT_KERNEL() (void)0
 
 INLINE float from_half(u16 h) { _Float16 x; memcpy(&x, &h, 2); return x; }
 INLINE u16 to_half(float x) { _Float16 rounded = (_Float16)x; u16 h; memcpy(&h, &rounded, 2); return h; }
@@ -25,3 +25,31 @@ static __attribute__((noinline)) u32 dot4(u32 sum, u32 q, int x, int) {
   for (int shift = 0; shift < 32; shift += 8) sum += (int)(q >> shift & 255) * (signed char)(x >> shift);
   return sum;
 }
+
+INLINE void start_copy(uint4 *shared, const void *from) { *shared = *(const uint4 *)from; }
+INLINE void finish_copies() {}
+static __attribute__((noinline)) u32 pair_of(float low, float high) { return to_half(low) | (u32)to_half(high) << 16; }
+static __attribute__((noinline)) u32 pair_minus(u32 x, u32 y) {
+  return pair_of(from_half(x) - from_half(y), from_half(x >> 16) - from_half(y >> 16));
+}
+static __attribute__((noinline)) u32 pair_fused(u32 x, u32 y, u32 z) {
+  return pair_of(fmaf(from_half(x), from_half(y), from_half(z)), fmaf(from_half(x >> 16), from_half(y >> 16), from_half(z >> 16)));
+}
+
+#if __CUDA_ARCH__ >= 750
+#define HAS_MMA
+// The fragments of m16n8k16, as the manual's figures lay them out.
+static __attribute__((noinline)) void mma(float *c, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  static float a[16][16], b[16][8];
+  int group = threadIdx.x % 32 / 4, pair = threadIdx.x % 4 * 2;
+  for (int i = 0; i < 2; i++) {
+    a[group][pair + i] = from_half(a0 >> 16 * i), a[group + 8][pair + i] = from_half(a1 >> 16 * i);
+    a[group][pair + 8 + i] = from_half(a2 >> 16 * i), a[group + 8][pair + 8 + i] = from_half(a3 >> 16 * i);
+    b[pair + i][group] = from_half(b0 >> 16 * i), b[pair + 8 + i][group] = from_half(b1 >> 16 * i);
+  }
+  __syncwarp();
+  for (int i = 0; i < 4; i++)
+    for (int k = 0; k < 16; k++) c[i] += a[group + i / 2 * 8][k] * b[k][pair + i % 2];
+  __syncwarp();
+}
+#endif

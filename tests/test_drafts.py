@@ -1,0 +1,141 @@
+"""Speculation never changes the text, whatever is drafted and however much of it is right."""
+
+import numpy as np
+import pytest
+import torch
+from devices import CUDA, HERE, load_on, row_errors
+
+import strata_nb as strata
+from strata_nb.decode.drafters import Pacer, lookup
+from strata_nb.decode.generation import DRAFT_VOCAB, draft_vocab
+from strata_nb.model.draft import write_small_model
+
+FIXTURES = HERE / "fixtures"
+PROMPT = list(b"a prompt")
+SAMPLED = {"temperature": 0.7, "top_k": 40, "top_p": 0.95, "min_p": 0.02, "seed": 3}
+PENALISED = SAMPLED | {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "presence_penalty": 0.2}
+
+
+@pytest.mark.parametrize("name", ["qwen4exp-fused", "qwen4exp-00001-of-00002"])
+@pytest.mark.parametrize("device", ["cpu", "emulated", CUDA])
+def test_draft_logits_match_transformers(device, name):
+    known, length = np.load(FIXTURES / "qwen4exp.npz"), 4 if device == "emulated" else None
+    with load_on(device, FIXTURES / f"{name}.gguf", context=128, expert_cache=9) as engine:
+        found = engine.draft_logits(known["tokens"][:length])
+    errors = row_errors(found, known["mtp_logits"][: len(found)])
+    assert errors.median() < 0.001 and errors.quantile(0.9) < 0.003
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    return write_small_model(tmp_path_factory.mktemp("models") / "small.gguf", mtp=True)
+
+
+@pytest.fixture(scope="module", params=["cpu", CUDA])
+def loaded(request, small):
+    with load_on(request.param, small, context=256, expert_cache=20) as engine:
+        yield engine
+
+
+@pytest.fixture
+def engine(loaded):
+    loaded.tune(spec=1, drafter="auto", spec_min_p=0)
+    loaded.reset()
+    return loaded
+
+
+def oracle(text, right):
+    """A drafter that knows the text, and gets the first `right()` guesses of each window right."""
+
+    def drafter(tokens, count):
+        guesses = np.resize(text[len(tokens) :], count)
+        return np.where(np.arange(count) < right(), guesses, (guesses + 1) % 256)
+
+    return drafter
+
+
+def state_of(engine):
+    """The recurrent state, once a plain step has taken in what was accepted."""
+    engine._windows.settle()
+    engine._windows.logits(1)
+    return [state.cpu().clone() for name, state in engine.device.states.items() if name[-1] == "state"]
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, SAMPLED, PENALISED], ids=["greedy", "sampled", "penalised"])
+def test_text_and_state_are_the_same_at_every_width(engine, options):
+    expected = engine.generate(PROMPT, 60, **options).tokens
+    state, rng = state_of(engine), np.random.default_rng(0)
+    for width in range(2, 9):
+        for drafter in ("mtp", "lookup", oracle(PROMPT + expected, lambda width=width: rng.integers(width))):
+            engine.tune(spec=width, drafter=drafter)
+            reply = engine.generate(PROMPT, 60, **options)
+            assert reply.tokens == expected, (width, drafter)
+            assert all(map(torch.equal, state_of(engine), state))
+        assert 0 < reply.stats.accepted < reply.stats.drafted
+
+
+def test_drafts_on_the_emulated_gpu(small):
+    with load_on("emulated", small, context=256, expert_cache=20, spec=1) as engine:
+        expected = engine.generate(PROMPT[:3], 8, **PENALISED).tokens
+        for drafter in ("mtp", oracle(PROMPT[:3] + expected, lambda: 2)):
+            engine.tune(spec=4, drafter=drafter)
+            reply = engine.generate(PROMPT[:3], 3 if drafter == "mtp" else 8, **PENALISED)
+            assert reply.tokens == expected[: len(reply.tokens)]
+        assert reply.stats.accepted >= 4
+
+
+@pytest.mark.parametrize("cut", range(3, 10))
+def test_nothing_follows_an_end_inside_an_accepted_window(engine, cut):
+    text = engine.generate(PROMPT, 30, **SAMPLED).tokens
+    engine.generate(PROMPT, cut, **SAMPLED)
+    state = state_of(engine)
+    engine.tune(spec=8, drafter=oracle(PROMPT + text, lambda: 8))
+    assert engine.generate(PROMPT, cut, **SAMPLED).tokens == text[:cut]
+    assert all(map(torch.equal, state_of(engine), state))
+
+
+def test_an_unsure_drafter_stops(engine):
+    engine.tune(spec=4, drafter="mtp")
+    sure = engine.generate(PROMPT, 20, temperature=0)
+    engine.tune(spec_min_p=0.99)
+    unsure = engine.generate(PROMPT, 20, temperature=0)
+    assert unsure.tokens == sure.tokens and unsure.stats.drafted == 0 < sure.stats.drafted
+
+
+def test_auto_gives_up_on_a_useless_drafter(engine):
+    engine.tune(spec="auto", drafter="mtp")
+    assert engine.generate(PROMPT, 240, **SAMPLED).stats.drafted < 240
+
+
+def test_a_drafter_that_returns_nonsense(engine):
+    engine.tune(spec=3, drafter=lambda tokens, count: [999])
+    with pytest.raises(strata.SettingError, match="token ids below 256"):
+        engine.generate(PROMPT, 5)
+    engine.tune(spec=1)
+    assert len(engine.generate(PROMPT, 5).tokens) == 5
+
+
+def test_a_side_file_of_another_model(small):
+    with pytest.raises(strata.FileError, match="embedding_length is 128, and the model's is 256"):
+        strata.load(small, mtp=FIXTURES / "mtp-qwen4exp.gguf")
+    with pytest.raises(strata.FileError, match="general.architecture is qwen4exp"):
+        strata.load(FIXTURES / "qwen3moe.gguf", mtp=FIXTURES / "mtp-qwen4exp.gguf")
+
+
+def test_without_an_mtp_layer_drafts_come_from_lookup():
+    with pytest.warns(UserWarning, match="no MTP layer"), strata.load(FIXTURES / "qwen3moe.gguf", spec=4) as engine:
+        assert engine.generate([1, 2, 3, 4] * 5, 60, temperature=0).stats.drafter == "lookup"
+        with pytest.raises(strata.SettingError, match="no MTP layer"):
+            engine.tune(drafter="mtp")
+
+
+def test_lookup_follows_the_longest_match():
+    assert lookup(np.array([1, 2, 3, 4, 5, 9, 2, 3, 4, 6, 1, 2, 3, 4]), 2) == [5, 9]
+    assert lookup(np.array([1, 2, 3, 9, 2, 3]), 2) == []
+    assert lookup(np.array([7] * 5), 3) == [7, 7, 7]
+    assert Pacer(False, lookup, 4, 10).choose(np.array([1, 2]), most=8) == ("", 1, [])
+
+
+def test_the_draft_head_grows_for_other_scripts():
+    assert draft_vocab(np.array([5, 248046, 7]), 248320) == DRAFT_VOCAB
+    assert draft_vocab(np.array([5, 150000, 160000]), 248320) == 248320
