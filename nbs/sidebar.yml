@@ -16,6 +16,8 @@ website:
         contents: decode/*.ipynb
       - section: Engine
         contents: engine/*.ipynb
+      - section: The pocket model
+        contents: pocket/*.ipynb
       - section: Lab
         contents: lab/*.ipynb
       - section: Appendix
