@@ -138,6 +138,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                 'strata_nb/decode/windows.py'),
                                           'strata_nb.decode.windows.Windows.__init__': ( 'decode/windows.html#windows.__init__',
                                                                                          'strata_nb/decode/windows.py'),
+                                          'strata_nb.decode.windows.Windows._extent': ( 'decode/windows.html#windows._extent',
+                                                                                        'strata_nb/decode/windows.py'),
                                           'strata_nb.decode.windows.Windows._follow': ( 'decode/windows.html#windows._follow',
                                                                                         'strata_nb/decode/windows.py'),
                                           'strata_nb.decode.windows.Windows._timings': ( 'decode/windows.html#windows._timings',

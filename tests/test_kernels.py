@@ -147,7 +147,7 @@ def test_every_cuda_source_compiles(architecture):
 
     if architecture not in nvrtc.nvrtcGetSupportedArchs()[1]:
         pytest.skip("this NVRTC does not know that card")
-    weights = RandomWeights({}, formats=("Q4_K", "IQ3_S", "Q2_0") if architecture == 70 else ("Q8_0",))
+    weights = RandomWeights({}, formats=("Q4_K", "IQ3_S", "Q8_0") if architecture == 70 else ("Q8_0",))
     drafter = DraftLayer(model := Transformer(small_config(), weights), weights)
     tally, kv = Tally(make_device("emulated")), KvLayout(8, 4) if architecture < 80 else None
     recording = Recording(model, drafter, store_of(model, drafter), tally, kv)

@@ -84,7 +84,7 @@ class Windows:
         self.observers: list[Callable[[Report], object]] = []
         self.in_flight: deque[tuple[int, str, dict[str, Any]]] = deque()
         self.wanted_slots, self.tail_skip, self.link_ns, self.draft_floor = 0, 0, 0.0, 0.0
-        self.fills = bool(recording.drafter)
+        self.fills, self.asked = bool(recording.drafter), Extent()
         self.position, self.collected, self.torn = 0, 0, False  # position: the furthest the queued windows may get
         self.request: dict[str, Any] = {}
         self._refilled: np.ndarray | None = None
@@ -113,16 +113,17 @@ class Windows:
     def slots_at(self, extent: Extent) -> int:
         return slots_within(self.spare, self.device, self.recording, extent)
 
+    def _extent(self, positions: int, rows: int) -> Extent:
+        missing = min(self.wanted_slots, self.slots_at(Extent(positions, rows))) < self.cache.store.count
+        return Extent(positions, rows, streaming=bool(rows) and missing)
+
     def fit(self, positions: int, rows: int = 0) -> None:
         """Make room for a text and for long chunks of so many rows, and give the cache what is left."""
-        extent = Extent(min(round_up(max(positions, 1), _POSITIONS_A_STEP), self.device.limit.positions), rows)
-        roomy = extent._replace(
-            positions=max(extent.positions, self.device.extent.positions), rows=max(rows, self.device.extent.rows)
-        )
+        self.asked, held = Extent(positions, rows), self.device.extent
+        extent = self._extent(min(round_up(max(positions, 1), _POSITIONS_A_STEP), self.device.limit.positions), rows)
+        roomy = self._extent(max(extent.positions, held.positions), max(rows, held.rows))
         if self.slots_at(roomy) >= self.wanted_slots and roomy.positions <= self.recording.kv.resident:
             extent = roomy  # the cache has no use for what would be freed
-        if extent.rows and min(self.wanted_slots, self.slots_at(extent)) < self.cache.store.count:
-            extent = extent._replace(streaming=True)
         if (slots := min(self.wanted_slots, self.slots_at(extent))) < 0:
             raise BudgetError(f"There is no room for a text of {positions:,} tokens.")
         if (extent, slots) != (self.device.extent, self.cache.slots):
@@ -147,7 +148,7 @@ class Windows:
         while len(self.in_flight) > 1:
             self.collect()
         if min(self.position + rows, self.device.limit.positions) > self.device.extent.positions:
-            self.fit(self.position + rows, self.device.extent.rows)
+            self.fit(self.position + rows, self.asked.rows)
         device, size = self.device, min(size for size in self.recording.sizes if size >= rows)
         orders = {"admit": size <= device.capacity, "tail_skip": self.tail_skip * (rows <= WINDOW_ROWS)}
         sent = self.placement.orders[device.mailbox.launched % 2]

@@ -163,7 +163,7 @@ class Engine:
         if changed("expert_cache"):
             automatic = self.plan.slots * self.device.is_gpu
             windows.wanted_slots = automatic if new.expert_cache == AUTO else min(new.expert_cache, self.store.count)
-            windows.fit(max(self.device.extent.positions, windows.position), self.device.extent.rows)
+            windows.fit(*windows.asked[:2])
         if changed("pcie_frac", "link_gbs", "pool_workers", "expert_cache"):
             self._set_rule(windows, new)
         windows.tail_skip, windows.draft_floor = new.tail_skip, new.spec_min_p

@@ -9,6 +9,7 @@ __all__ = ['Module', 'Replay', 'WINDOW_ROWS', 'WINDOW_WORDS', 'to_c', 'Launch', 
 # %% ../../nbs/ops/03_device.ipynb #ffa04217
 import math
 import os
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -111,7 +112,9 @@ class Device:
         return self.mapped("mailbox", ffi.sizeof("Mailbox"), dtype=torch.uint8)
 
     def _open_pool(self, workers: int | None) -> Pool:
-        return Pool(workers or default_workers(self.is_gpu), self.mailbox if self.is_gpu else ffi.NULL, self.jobs)
+        pool = Pool(workers or default_workers(self.is_gpu), self.mailbox if self.is_gpu else ffi.NULL, self.jobs)
+        weakref.finalize(self, pool.close)  # its threads must end before the mailbox goes
+        return pool
 
     def set_workers(self, workers: int | None) -> None:
         """Change the pool's size. No window may be in flight."""
