@@ -64,6 +64,8 @@ INLINE u16 to_half(float x) {
 #define fetch_add(counter, n) ((*(counter) += (n)) - (n))
 #define fetch_min(counter, n) (*(counter) = *(counter) < (n) ? *(counter) : (n))
 #define fresh(type, address) (*(type *)(address))
+#define latest fresh
+#define prefetch_range(address, bytes) ((void)(address))
 #define fence_for_host()
 #define prefetch_line(address) ((void)(address))
 #define block_copy memcpy

@@ -8,6 +8,23 @@
   UNROLL_SOME for (int round = 0, column = THREAD / WARP * COLUMNS; round < ROUNDS; round++, column += THREADS / WARP * COLUMNS) \
     if (column < DIM)
 
+INLINE void recall(Columns4 s, const float *key, float *out) {
+  UNROLL for (int c = 0; c < COLUMNS; c++) {
+    float sum = 0;
+    OWN(j, i, DIM) sum = fmaf(s[c][j], key[j], sum);
+    out[c] = sum;
+  }
+  warp_sum4(out);
+}
+
+// The delta rule for one row. It turns `values` into the corrections, and writes the outputs.
+INLINE void delta_rule(Columns4 s, const float *query, const float *key, const float *rates, float *values, float *out) {
+  recall(s, key, out);
+  UNROLL for (int c = 0; c < COLUMNS; c++) values[c] = rates[1] * (values[c] - rates[0] * out[c]);
+  update(s, key, rates[0], values);
+  recall(s, query, out);
+}
+
 // A task is one value head.
 KERNEL(deltanet, DeltaNetArgs) {
   SHARED float qkv[BATCH][3][DIM], outputs[BATCH][DIM], rates[BATCH][2];

@@ -45,23 +45,6 @@ INLINE void update(Columns4 s, const float *key, float decay, const float *corre
   UNROLL for (int c = 0; c < COLUMNS; c++) OWN(j, i, DIM) s[c][j] = fmaf(key[j], corrections[c], s[c][j] * decay);
 }
 
-INLINE void recall(Columns4 s, const float *key, float *out) {
-  UNROLL for (int c = 0; c < COLUMNS; c++) {
-    float sum = 0;
-    OWN(j, i, DIM) sum = fmaf(s[c][j], key[j], sum);
-    out[c] = sum;
-  }
-  warp_sum4(out);
-}
-
-// The delta rule for one row. It turns `values` into the corrections, and writes the outputs.
-INLINE void delta_rule(Columns4 s, const float *query, const float *key, const float *rates, float *values, float *out) {
-  recall(s, key, out);
-  UNROLL for (int c = 0; c < COLUMNS; c++) values[c] = rates[1] * (values[c] - rates[0] * out[c]);
-  update(s, key, rates[0], values);
-  recall(s, query, out);
-}
-
 // A window logs each draft's key, corrections and decay, and leaves the stored state as it was before them.
 #define LOG_ENTRY (2 * DIM + 4)
 INLINE float *log_entry(const DeltaNetArgs *a, int head, int draft) { return a->log + (head * WINDOW_ROWS + draft) * LOG_ENTRY; }

@@ -24,37 +24,54 @@ KERNEL(long_convolve, DeltaNetArgs) {
   }
 }
 
-struct Row { float query[SLOTS(DIM)], key[SLOTS(DIM)]; float4 values; float2 rates; };
-
-INLINE Row load_row(const DeltaNetArgs *a, int row, int head, int column) {
-  Row x;
-  OWN(j, i, DIM) x.query[j] = mixed_at(a, row, head, 0)[i], x.key[j] = mixed_at(a, row, head, 1)[i];
-  x.values = *(const float4 *)(mixed_at(a, row, head, 2) + column);
-  x.rates = ((const float2 *)a->rates)[(i64)row * a->heads + head];
-  return x;
+// What the state holds for this row's key, and for the query of the row before, are both read from the same state.
+// So the eight sums share their shuffles: lanes 4c to 4c + 3 end with column c's first, and 16 lanes on, its second.
+INLINE float recall_both(Columns4 s, const float *key, const float *query) {
+  float sums[2][COLUMNS] = {{0}}, x[COLUMNS];
+  UNROLL for (int c = 0; c < COLUMNS; c++) {
+    OWN(j, i, DIM) sums[0][c] = fmaf(s[c][j], key[j], sums[0][c]), sums[1][c] = fmaf(s[c][j], query[j], sums[1][c]);
+    x[c] = (LANE & 16 ? sums[1][c] : sums[0][c]) + __shfl_xor_sync(~0u, LANE & 16 ? sums[0][c] : sums[1][c], 16);
+  }
+  UNROLL for (int c = 0; c < 2; c++) x[c] = (LANE & 8 ? x[c + 2] : x[c]) + __shfl_xor_sync(~0u, LANE & 8 ? x[c] : x[c + 2], 8);
+  float sum = (LANE & 4 ? x[1] : x[0]) + __shfl_xor_sync(~0u, LANE & 4 ? x[0] : x[1], 4);
+  sum += __shfl_xor_sync(~0u, sum, 2);
+  return sum + __shfl_xor_sync(~0u, sum, 1);
 }
+
+struct Row { float query[SLOTS(DIM)], key[SLOTS(DIM)], value; float2 rates; };
 
 // A task is 16 columns of one head.
 KERNEL(long_scan, DeltaNetArgs) {
   int rows = a->window->rows;
-  TASKS(task, a->heads * DIM / 16 * (rows > 0)) {
-    int head = task / (DIM / 16), column = task % (DIM / 16) * 16 + THREAD / WARP * COLUMNS;
+  u32 stride = (2 * a->key_heads + a->heads) * DIM;
+  TASKS(task, a->heads * DIM / 16) {
+    int head = task / (DIM / 16), column = task % (DIM / 16) * 16 + THREAD / WARP * COLUMNS, own = column + LANE % 16 / 4;
+    const float *queries = mixed_at(a, 0, head, 0) + LANE, *keys = mixed_at(a, 0, head, 1) + LANE;
+    const float *values = mixed_at(a, 0, head, 2) + own, *line = mixed_at(a, 0, head, LANE / (DIM / 32) % 3) + LANE % (DIM / 32) * 32;
+    auto load_row = [&](int row) {
+      Row x;
+      u32 at = MIN(row, rows - 1);
+      OWN(j, i, DIM) x.query[j] = (queries + at * stride)[32 * j], x.key[j] = (keys + at * stride)[32 * j];
+      x.value = values[at * stride], x.rates = ((const float2 *)a->rates)[at * a->heads + head];
+      return x;
+    };
     Columns4 state;
     Row waiting[AHEAD];
+    float query[SLOTS(DIM)] = {0};
     load_state(a, head, column, state);
-    UNROLL for (int r = 0; r < AHEAD; r++) waiting[r] = load_row(a, MIN(r, rows - 1), head, column);
-    for (int first = 0; first < rows; first += AHEAD) {
-      int far = MIN(first + 8 * AHEAD + THREAD / WARP, rows - 1);
-      if (LANE < 3 * DIM / 32) prefetch_line(mixed_at(a, far, head, LANE / (DIM / 32)) + LANE % (DIM / 32) * 32);
+    UNROLL for (int r = 0; r < AHEAD; r++) waiting[r] = load_row(r);
+    for (int first = 0; first <= rows; first += AHEAD) {
+      if (LANE < 3 * DIM / 32) prefetch_line(line + MIN(first + 8 * AHEAD + THREAD / WARP, rows - 1) * stride);
       UNROLL for (int r = 0; r < AHEAD; r++) {
         Row x = waiting[r];
-        waiting[r] = load_row(a, MIN(first + r + AHEAD, rows - 1), head, column);
-        bool real = first + r < rows;  // a row past the end changes nothing
-        float values[] = {x.values.x, x.values.y, x.values.z, x.values.w}, out[COLUMNS];
-        float rates[] = {real ? x.rates.x : 1.0f, real ? x.rates.y : 0.0f};
-        delta_rule(state, x.query, x.key, rates, values, out);
-        float *outputs = a->outputs + ((i64)(first + r) * a->heads + head) * DIM + column;
-        if (LANE == 0 && real) *(float4 *)outputs = float4{out[0], out[1], out[2], out[3]};
+        int row = first + r;
+        waiting[r] = load_row(row + AHEAD);
+        float decay = row < rows ? x.rates.x : 1.0f, beta = row < rows ? x.rates.y : 0.0f;  // past the end, no change
+        float sum = recall_both(state, x.key, query), correction = beta * (x.value - decay * sum), corrections[COLUMNS];
+        UNROLL for (int c = 0; c < COLUMNS; c++) corrections[c] = __shfl_sync(~0u, correction, 4 * c);
+        update(state, x.key, decay, corrections);
+        if (LANE >= 16 && LANE % 4 == 0 && row > 0 && row <= rows) a->outputs[(u32)((row - 1) * a->heads + head) * DIM + own] = sum;
+        OWN(j, i, DIM) query[j] = x.query[j];
       }
     }
     store_state(a, head, column, state);

@@ -87,12 +87,36 @@ INLINE Inputs stage(Inputs x, int bytes) {
 #endif
 }
 
-// A lane takes a row of the tile. It asks for a whole segment before it waits for the activations to exist.
+#if !HOLD_WEIGHTS
+// A lane takes a row of the tile, and reads each group's words as it comes to them. That makes short code.
+INLINE void multiply_run(int type, Tile tile, int first, int end, Inputs x, Sums out) {
+  const int words = block_bytes(type) / 4, segment = segment_blocks(type);
+  const u32 groups = block_values(type) / 32;
+  real sums[ROWS] = {0};
+#ifndef PREFETCHED
+  prefetch_range(tile.bytes + 32 * first * block_bytes(type), 32 * (end - first) * block_bytes(type));
+#endif
+  WAIT();
+  UNROLL_NONE for (int at = first; at < end; at += segment) {
+    const u8 *start = tile.bytes + at * 32 * block_bytes(type);
+    int blocks = MIN(segment, end - at);
+    Inputs staged = stage(advance(x, type, at), blocks * input_bytes(type));
+    _Pragma("unroll 2") for (u32 g = 0; g < blocks * groups; g++) {
+      const u8 *block = start + g / groups * 32 * block_bytes(type);
+      Packed packed = {(const word *)block + LANE, 32, block_bytes(type) % 4 ? ((const u16 *)(block + 128 * words))[LANE] : 0u, tile.codebook};
+      if (is_float(type)) { add_block(type, packed, advance(staged, type, g), sums); continue; }
+      Group weights = unpack(type, packed, g % groups);
+      EACH_ROW(r, x.count) sums[r] = add_group(sums[r], &weights, (const Int8Block *)input_row(staged, r) + g);
+    }
+  }
+  EACH_ROW(r, x.count) out[r][LANE] = sums[r];
+}
+#else
+// Or it holds a whole segment in its registers, and asks for that before it waits for the activations to exist.
 INLINE void multiply_run(int type, Tile tile, int first, int end, Inputs x, Sums out) {
   const int words = block_bytes(type) / 4, segment = segment_blocks(type);
   real sums[ROWS] = {0};
-  for (int line = (first + segment) * block_bytes(type) / 4 + LANE; line < end * block_bytes(type) / 4; line += WARP)
-    prefetch_line(tile.bytes + 128 * line);
+  prefetch_range(tile.bytes + 32 * (first + segment) * block_bytes(type), 32 * (end - first - segment) * block_bytes(type));
   UNROLL_NONE for (int at = first; at < end; at += segment) {
     word held[52], halves[8] = {0};
     EIGHT(b) if (b < segment && (b == 0 || at + b < end)) {
@@ -108,6 +132,7 @@ INLINE void multiply_run(int type, Tile tile, int first, int end, Inputs x, Sums
   }
   EACH_ROW(r, x.count) out[r][LANE] = sums[r];
 }
+#endif
 #else
 #define PREFETCH_BYTES 3072
 

@@ -2,11 +2,18 @@
 // Constants: ROWS, TYPES.
 #define BLOCK_THREADS 320
 #define BLOCKS_PER_SM 2
+#ifndef HOLD_WEIGHTS
+#define HOLD_WEIGHTS 0
+#endif
+#define PREFETCHED
 #define ROW_STEP 1
 #define STARTS_NEXT_ITSELF 1
 #include "courier.h"
 #include "dot.h"
 
+#ifndef AHEAD
+#define AHEAD 2
+#endif
 #define UP_WAYS 5
 #define DOWN_TILES (GPU ? 10 : 2)
 
@@ -26,11 +33,11 @@ INLINE const u8 *bring(const ExpertArgs *a, const Job *job, const Matrix *matrix
 // The second kernel reads the list before it waits, when the L1 cache may still hold the last layer's.
 INLINE Job job_at(const ExpertArgs *a, int index) {
   const Job *at = a->work.jobs + index;
-  Job job = {fresh(u64, &at->weights), fresh(u64, &at->source), fresh(int, &at->first), fresh(int, &at->count)};
-  job.shared = fresh(int, &at->shared);
+  Job job = {latest(u64, &at->weights), latest(u64, &at->source), latest(int, &at->first), latest(int, &at->count)};
+  job.shared = latest(int, &at->shared);
   return job;
 }
-INLINE int pair_at(const ExpertArgs *a, const Job *job, int i) { return fresh(int, a->work.pairs + job->first + i); }
+INLINE int pair_at(const ExpertArgs *a, const Job *job, int i) { return latest(int, a->work.pairs + job->first + i); }
 
 // The job's pairs from `done` on. A pair is its row of `hidden`, and pair / choices its row of x.
 INLINE Rows rows_of(const ExpertArgs *a, const Job *job, int done, const Activations *x, int pairs_a_row) {
@@ -39,6 +46,20 @@ INLINE Rows rows_of(const ExpertArgs *a, const Job *job, int done, const Activat
   UNROLL for (int r = 0; r < ROWS; r++) rows.index[r] = r == 0 || r < rows.count ? pair_at(a, job, done + r) : 0;
   UNROLL for (int r = 0; r < ROWS; r++) rows.index[r] = (u32)rows.index[r] / pairs_a_row;
   return rows;
+}
+
+// Has the L2 cache fetch a task's tiles of a resident expert, and that task's share of the expert's last matrix.
+INLINE void prefetch_task(const ExpertArgs *a, int task, int jobs, int tiles) {
+  if (task >= jobs * tiles) return;
+  Job job = job_at(a, task / tiles);
+  const Ffn *ffn = a->ffns + job.shared;
+  int tile = task % tiles, part = ffn->down.tiles * ffn->down.tile_bytes / ffn->gate.tiles & -16;
+  if (job.source || tile >= ffn->gate.tiles) return;
+  prefetch_range(tile_of(&ffn->gate, job.weights, tile), ffn->gate.tile_bytes);
+  prefetch_range(tile_of(&ffn->up, job.weights, tile), ffn->up.tile_bytes);
+#ifndef NODOWN
+  prefetch_range(tile_of(&ffn->down, job.weights, 0) + tile * part, part);
+#endif
 }
 
 // A task is 32 of one expert's hidden units.
@@ -52,6 +73,10 @@ KERNEL(experts_up, ExpertArgs) {
   START_NEXT_KERNEL();
   int jobs = *a->work.count;
   TASKS(task, jobs * tiles) {
+#if GPU
+    // At the start, a warp asks for each of the block's first tasks. After that, one stays so far ahead.
+    if (task == BLOCK ? THREAD / WARP < AHEAD : THREAD / WARP == AHEAD - 1) prefetch_task(a, task + THREAD / WARP * gridDim.x, jobs, tiles);
+#endif
     Job job = job_at(a, task / tiles);
     const Ffn *ffn = a->ffns + job.shared;
     int tile = task % tiles;
@@ -63,12 +88,6 @@ KERNEL(experts_up, ExpertArgs) {
     }
     const u8 *gate = bring(a, &job, &ffn->gate, tile, 1, 0), *up = bring(a, &job, &ffn->up, tile, 1, ffn->gate.tile_bytes);
     if (job.source) SYNC();
-    else {
-      int part = ffn->down.tiles * ffn->down.tile_bytes / ffn->gate.tiles;
-      PREFETCH(gate, ffn->gate.tile_bytes);
-      PREFETCH(up, ffn->up.tile_bytes);
-      PREFETCH(tile_of(&ffn->down, job.weights, 0) + tile * part, part);
-    }
     for (int done = 0; done < job.count; done += ROWS) {
       Rows rows = rows_of(a, &job, done, &a->x, a->choices);
       WARPS(item, 2 * UP_WAYS) {
@@ -95,7 +114,7 @@ KERNEL(experts_up, ExpertArgs) {
 KERNEL(experts_down, ExpertArgs) {
   SHARED Sums runs[DOWN_TILES];
   SHARED u32 entries[CODEBOOK_WORDS];
-  int all_tiles = a->x.width / 32, parts = CEIL(all_tiles, DOWN_TILES), jobs = fresh(int, a->work.count);
+  int all_tiles = a->x.width / 32, parts = CEIL(all_tiles, DOWN_TILES), jobs = latest(int, a->work.count);
   START_NEXT_KERNEL();
   TASKS(task, jobs * parts) {
     Job job = job_at(a, task / parts);
@@ -108,6 +127,7 @@ KERNEL(experts_down, ExpertArgs) {
     WARPS(tile, tiles) for (int done = 0; done < job.count; done += ROWS) {
       Rows rows = rows_of(a, &job, done, &a->hidden, 1);
       Tile weights = {down + tile * ffn->down.tile_bytes, book};
+      if (!job.source) prefetch_range(weights.bytes, ffn->down.tile_bytes);
       multiply(ffn->down.type, weights, 32 * ffn->gate.tiles, 0, 1, &rows, runs[tile]);
       UNROLL for (int r = 0; r < ROWS; r++) if (r < rows.count) {
         OWN(j, i, 32) a->out[(i64)rows.index[r] * a->x.width + 32 * (first + tile) + i] = runs[tile][r][i];

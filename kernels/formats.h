@@ -28,6 +28,9 @@ INLINE int scale_comes_last(int type) { return type == Q3_K || type == Q6_K; }
 // Puts the low four bits of x into four bytes, each at the given bit.
 INLINE word spread(word x, int bit) { return (x & 15) * (0x00204081u << bit) & 0x01010101u << bit; }
 
+// Puts the four pairs of bits of a byte into four bytes.
+INLINE word spread_pairs(word x) { return x |= x << 12, (x | x << 6) & 0x03030303; }
+
 // The i-quants have a word of signs for 32 weights. rows.h has put that of weight w of octet o at bit 4w + o.
 // Some formats keep other things in the top four bits, since an octet's last sign is the parity of the rest.
 INLINE word with_parity(word x) {
@@ -41,7 +44,7 @@ INLINE word with_parity(word x) {
 #define OCTET(i, entry, signs, levels) \
   look_up_eight(gather(b.codebook, entry) | ((signs) & 0x44444444), levels, &out.q[2 * (i)])
 #define SIGNS(i) ((i) < 3 ? signs << (2 - (i) % 3) : signs >> 1)
-#define QUAD(i, entry) out.q[i] = mirror_where(gather(b.codebook, entry), signs, (i) / 2, (i) % 2)
+#define QUARTET(i, entry) out.q[i] = mirror_where(gather(b.codebook, entry), signs, (i) / 2, (i) % 2)
 
 INLINE real odd(word x) { return to_real(2 * x + 1); }
 
@@ -109,29 +112,29 @@ INLINE Group unpack(int type, Packed b, u32 g) {
       break;
     case IQ2_XXS:
       signs = in_nibble_order(with_parity(WORD(2 * g + 1)));
-      FOUR(i) OCTET(i, BITS(8 * g, 8 * i, 8), SIGNS(i), IQ2_LEVELS);
+      FOUR(i) OCTET(i, byte_pair(WORD(2 * g), splat_word(0), i), SIGNS(i), IQ2_LEVELS);
       out.scale[0] = d * 0.125f * odd(WORD(2 * g + 1) >> 28), out.bias = GRID_BIAS;
       break;
     case IQ2_XS:  // rows.h has moved each entry's ninth bit to the top of the signs
       signs = in_nibble_order(with_parity(WORD(2 * g + 1)));
-      FOUR(i) OCTET(i, BITS(8 * g, 8 * i, 8) | (WORD(2 * g + 1) >> (20 + i) & 256), SIGNS(i), IQ2_LEVELS);
+      FOUR(i) OCTET(i, byte_pair(WORD(2 * g), spread(WORD(2 * g + 1) >> 28, 0), i), SIGNS(i), IQ2_LEVELS);
       BOTH(p) out.scale[p] = d * 0.125f * odd(BITS(64 + g, 4 * p, 4));
       out.parts = 2, out.bias = GRID_BIAS;
       break;
     case IQ2_S:
       signs = in_nibble_order(WORD(8 + g));
-      FOUR(i) OCTET(i, BITS(4 * g, 8 * i, 8) | (BITS(64 + g, 0, 8) << (8 - 2 * i) & 768), SIGNS(i), IQ2_LEVELS);
+      FOUR(i) OCTET(i, byte_pair(WORD(g), spread_pairs(BITS(64 + g, 0, 8)), i), SIGNS(i), IQ2_LEVELS);
       BOTH(p) out.scale[p] = d * 0.125f * odd(BITS(72 + g, 4 * p, 4));
       out.parts = 2, out.bias = GRID_BIAS;
       break;
     case IQ3_XXS:
       signs = in_nibble_order(with_parity(WORD(16 + g)));
-      EIGHT(i) QUAD(i, BITS(8 * g, 8 * i, 8));
+      EIGHT(i) QUARTET(i, byte_pair(WORD(2 * g + i / 4), splat_word(0), i % 4));
       out.scale[0] = d * 0.25f * odd(WORD(16 + g) >> 28), out.bias = GRID_BIAS;
       break;
     case IQ3_S:
       signs = in_nibble_order(WORD(18 + g));
-      EIGHT(i) QUAD(i, BITS(8 * g, 8 * i, 8) | (BITS(64 + g, 0, 8) << (8 - i) & 256));
+      EIGHT(i) QUARTET(i, byte_pair(WORD(2 * g + i / 4), spread(BITS(64 + g, i / 4 * 4, 4), 0), i % 4));
       out.scale[0] = d * odd(BITS(104, 4 * g, 4)), out.bias = GRID_BIAS;
       break;
     case IQ1_S:  // levels count in eighths, and the "sign" picks those shifted down instead of up

@@ -95,6 +95,7 @@ INLINE i64 book_time(i64 *busy_until, i64 from, i64 ns) {
   return atomicAdd((u64 *)busy_until, (u64)ns) + ns;
 }
 #define fresh(type, address) (*(volatile type *)(address))  // past the caches: the host may have written it
+#define latest(type, address) __ldcg((const type *)(address))  // past the L1 cache only
 #define fence_for_host() __threadfence_system()
 
 // Loads come in batches, so that enough of them are in flight to fill the link.
@@ -135,7 +136,9 @@ INLINE void look_up_eight(word codes, u32 t0, u32 t1, word *q) {
   q[0] = permute(t0, t1, codes), q[1] = permute(t0, t1, codes >> 16);
 }
 INLINE word mirror_where(word bytes, word signs, int octet, int half) {
-  return permute(bytes, 0x80808080 - bytes, (signs >> (16 * half + octet) << 2 & 0x4444) | 0x3210);
+  word choices = ((octet < 3 ? signs << (2 - octet % 3) : signs >> 1) & 0x44444444) | 0x32103210;
+  return permute(bytes, 0x80808080 - bytes, choices >> 16 * half);
 }
+INLINE word byte_pair(word low, word high, int i) { return permute(low, high, 0xcc40 + 0x1111 * i); }
 
 #define BIAS_LEFT(bias) (bias)

@@ -2,6 +2,7 @@
 // Constants: ROWS, TYPES, STREAMS, RANK, SPLITS.
 #define BLOCK_THREADS 640
 #define ROW_STEP 4
+#define HOLD_WEIGHTS 1
 #define INPUTS_ARE_SHARED
 #include "dot.h"
 #include "mix.h"
@@ -18,7 +19,9 @@ KERNEL(mix, MixArgs) {
   TASKS(task, tiles * CEIL(count, ROWS)) {
     int tile = task % tiles, row = task / tiles * ROWS;
     Rows rows = consecutive_rows(&code, 0, count - row);
-    for (int stream = 0; stream < STREAMS; stream++) PREFETCH(tile_of(&a->up, 0, stream * tiles + tile), a->up.tile_bytes);
+    for (int stream = 0; stream < STREAMS; stream++) {
+      if (THREAD / WARP == stream) prefetch_range(tile_of(&a->up, 0, stream * tiles + tile), a->up.tile_bytes);
+    }
     WAIT();
     if (coded_row != row) WARPS(item, rows.count * (RANK / 32)) {
       make_code(a, row + item / (RANK / 32), item % (RANK / 32), &code, item / (RANK / 32));

@@ -2,10 +2,7 @@
 #pragma once
 
 // Dependent launch: a kernel starts while earlier ones still run, and must WAIT before it touches their data.
-#if defined(LATE)
-#define WAIT() asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory")
-#define START_NEXT_KERNEL() (void)0
-#elif __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 900
 #define WAIT() asm volatile("griddepcontrol.wait;" ::: "memory")
 #define START_NEXT_KERNEL() asm volatile("griddepcontrol.launch_dependents;")
 #else
@@ -16,6 +13,17 @@
 INLINE float from_half(u16 h) { float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(h)); return x; }
 INLINE u16 to_half(float x) { u16 h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(x)); return h; }
 INLINE void prefetch_line(const void *address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// A warp asks for whole, aligned lines.
+INLINE void prefetch_range(const void *address, int bytes) {
+#if defined(NOPF)
+#elif __CUDA_ARCH__ >= 900 && !defined(NOBULK)
+  if (THREAD % 32 == 0 && bytes > 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#else
+  UNROLL_NONE for (int at = THREAD % 32 * 128; at < bytes; at += 32 * 128) prefetch_line((const u8 *)address + at);
+#endif
+}
+
 INLINE long long clock_ns() { long long t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)); return t; }
 
 INLINE u32 permute(u32 low, u32 high, u32 selectors) {

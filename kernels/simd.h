@@ -113,4 +113,5 @@ INLINE word in_nibble_order(word signs) {
   swapped = (signs ^ signs >> 4) & 0x00f000f0;
   return signs ^ swapped ^ swapped << 4;
 }
+INLINE word byte_pair(word low, word high, int i) { return (low >> 8 * i & 255) | ((i ? high >> (8 * i - 8) : high << 8) & 0xff00); }
 INLINE void look_up_eight(word codes, u32 t0, u32 t1, word *q) { look_up_nibbles(codes, t0, t1, 0, 0, q, q + 1); }

@@ -22,17 +22,18 @@ def test_each_block_matches_the_reference(tmp_path, monkeypatch):
     def own_buffer(residual):
         """Keep the streams after every block, in place of overwriting them."""
         index = residual.steps = getattr(residual, "steps", -1) + 1
-        taps[index] = residual.program.workspace(f"tap {index}", residual.config.streams, residual.config.hidden)
+        taps[index] = residual.program.device.buffer(("tap", index), LENGTH, 4, residual.config.hidden)
         return taps[index]
 
     monkeypatch.setattr(Residual, "destination", own_buffer)
     tokens = np.random.default_rng(0).integers(98304, size=LENGTH)
-    with load_on("cuda", path, context=2304, expert_cache=600) as engine:
+    with load_on("cuda", path, context=2304, expert_cache=600, mtp="off") as engine:
         windows, prompt, seen = engine._windows, LENGTH - DECODED, []
         windows.tokens[:LENGTH] = tokens
-        starts = [*range(0, prompt, engine.plan.chunk), prompt, prompt + 8, *range(prompt + 11, LENGTH + 1)]
+        windows.fit(LENGTH, rows=prompt // 2)
+        starts = [0, prompt // 2, prompt, prompt + 8, *range(prompt + 11, LENGTH + 1)]
         for start, end in zip(starts, starts[1:], strict=False):
-            windows.submit(start, end - start)
+            windows.submit(end - start)
             windows.drain()
             seen.append(torch.stack([tap[: end - start] for tap in taps.values()]))
         streams, blocks = list(torch.cat(seen, 1)), engine.model.blocks

@@ -163,7 +163,7 @@ class Attention:
     def record_cells(self, program: Program, x: Activations, queries: bool = False) -> dict[str, Any]:
         """Record the rows' keys and values, and with `queries` those too. Returns the arguments of what follows."""
         device, index = program.device, self.indexer
-        wanted = {"q": self.q, "k": self.k, "v": self.v} | ({"index_q": index.q, "index_k": index.k} if index else {})
+        wanted = ({"index_q": index.q, "index_k": index.k} if index else {}) | {"q": self.q, "k": self.k, "v": self.v}
         wanted = {name: tensor for name, tensor in wanted.items() if queries or not name.endswith("q")}
         args: dict[str, Any] = dict(zip(wanted, project(program, x, list(wanted.values())), strict=True))
         cells, keep_cells = cell_args(program, self.name, self.cell_bytes(program.kv))

@@ -68,7 +68,7 @@ class DeltaNet:
 
     def record(self, program: Program, x: Activations) -> Terms:
         device, out = program.device, activations(program, "branch", self.heads * self.dim)
-        qkv, gate, beta, alpha = project(program, x, [self.qkv, self.gate, self.beta, self.alpha])
+        beta, alpha, qkv, gate = project(program, x, [self.beta, self.alpha, self.qkv, self.gate])
         args = {
             "window": program.window, "qkv": qkv, "gate": gate, "beta": beta, "alpha": alpha, "out": out,
             **{name: vector(device, getattr(self, name)) for name in ("conv", "rate", "bias", "norm")},

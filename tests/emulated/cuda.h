@@ -112,4 +112,5 @@ static int __reduce_add_sync(unsigned, int x) {
 template <class T, class U> T atomicAdd(T *counter, U n) { return (*counter += n) - n; }
 template <class T> void atomicMin(T *at, T x) { *at = std::min(*at, x); }
 template <class T> void atomicMax(T *at, T x) { *at = std::max(*at, x); }
+template <class T> T __ldcg(const T *address) { return *address; }
 template <class T> T __ldcv(const T *address) { return *address; }

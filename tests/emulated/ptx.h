@@ -8,6 +8,7 @@
 INLINE float from_half(u16 h) { _Float16 x; memcpy(&x, &h, 2); return x; }
 INLINE u16 to_half(float x) { _Float16 rounded = (_Float16)x; u16 h; memcpy(&h, &rounded, 2); return h; }
 INLINE void prefetch_line(const void *) {}
+INLINE void prefetch_range(const void *, int) {}
 INLINE long long clock_ns() { return std::chrono::steady_clock::now().time_since_epoch().count(); }
 INLINE u32 stream_word(const u8 *address) { return *(const u32 *)address; }
 INLINE u32 stream_half(const u8 *address) { return *(const u16 *)address; }

@@ -1,0 +1,107 @@
+"""Long chunks, the KV cache's formats and overflow, and the budget that they share with the experts."""
+
+import inspect
+import textwrap
+
+import numpy as np
+import pytest
+import torch
+from devices import CUDA, load_on, make_device, row_errors
+
+import strata_nb as strata
+from strata_nb.engine.settings import KV_BITS
+from strata_nb.model.attention import Attention
+from strata_nb.model.config import RandomWeights, small_config
+from strata_nb.model.draft import write_small_model
+from strata_nb.ops.device import KvLayout, standalone
+from strata_nb.ops.memory import Extent
+from strata_nb.ops.products import receive
+
+GPUS = ["emulated", CUDA]
+TOKENS = np.random.default_rng(0).integers(256, size=300)
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    return write_small_model(tmp_path_factory.mktemp("models") / "small.gguf", mtp=True)
+
+
+@pytest.mark.parametrize("device", GPUS)
+def test_cells_in_ram_give_the_same_bits(device, small):
+    length, found = 65 if device == "emulated" else 300, []
+    for resident in ("auto", 30):
+        with load_on(device, small, context=512, kv_resident=resident, expert_cache=9) as engine:
+            logits = engine.logits(TOKENS[:length])
+            engine._windows.tokens[length : length + 2] = 7
+            found.append(torch.cat([logits, engine._windows.logits(2)]))
+            assert any(len(each.bytes) for each in engine.device.overflows.values()) == (resident == 30)
+    assert torch.equal(*found)
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_chunked_and_whole_prompts_agree_on_a_trained_model(device):
+    with load_on(device, "pocket", kv_resident=700) as engine:
+        tokens = engine.tokenizer.encode(inspect.getsource(textwrap))[:1500]
+        whole, in_windows = engine.logits(tokens), engine.logits(tokens, window=8)
+        engine.device.limit = engine.device.limit._replace(rows=min(engine.device.limit.rows, 400))
+        chunked, expected = engine.logits(tokens), engine.model.reference(np.array(tokens))
+    errors = [row_errors(found, expected).median().item() for found in (whole, in_windows, chunked)]
+    print("whole, in windows, chunked:", errors, "chunked against whole:", row_errors(chunked, whole).median())
+    assert max(errors) < 0.02 and row_errors(chunked, whole).median() < 0.002
+
+
+@pytest.mark.parametrize(("kv", "most"), [("int8", 0.01), ("k8v4", 0.12)])
+@pytest.mark.parametrize("device", ["cpu", *GPUS])
+def test_attention_over_a_quantised_cache(device, kv, most):
+    device, attention = make_device(device), Attention(small_config(), RandomWeights({}))
+    program, x = standalone(device, rows=8), device.mapped("x", 8, 256).normal_()
+    program.kv = KvLayout(*KV_BITS[kv])
+    out = attention.record(program, receive(program, "x", x))
+    device.stretch(Extent(8))
+    device.build(program)()
+    error = row_errors(out.terms.sum(1), attention.reference(x)).mean()
+    device.close()
+    assert most / 10 < error < most
+
+
+@pytest.mark.parametrize("ties", [False, True])
+@pytest.mark.parametrize("device", ["cpu", *GPUS])
+def test_the_best_of_many_blocks(device, ties):
+    device, blocks, budget = make_device(device), 9000, 512
+    scores = torch.rand(blocks, generator=torch.Generator().manual_seed(0))
+    scores = (scores * 2).floor() * (torch.arange(blocks) > 200) if ties else scores
+    program, chosen = standalone(device, 1, position=4 * blocks), device.buffer("chosen", budget, dtype=torch.int32)
+    args = {"window": program.window, "scores": device.buffer("scores", blocks).copy_(scores), "chosen": chosen}
+    sizes = {"HEAD": 32, "GROUP": 1, "KEY_BITS": 16, "VALUE_BITS": 16, "INDEX_HEADS": 1, "RATIO": 4, "BUDGET": budget}
+    program.launch("choose_blocks.cu:choose_blocks", 1, sizes, args | {"slab": 1})
+    device.build(program)()
+    assert chosen.tolist() == sorted(scores.argsort(descending=True, stable=True)[:budget].tolist())
+    device.close()
+
+
+def test_a_budget_below_the_dense_weights(small):
+    with pytest.raises(strata.BudgetError, match=r"vram is 0.20 GiB, but this model needs 0.\d+ GiB before any expert"):
+        load_on("emulated", small, vram="0.2GiB")
+    with pytest.raises(strata.BudgetError, match=r"context of [\d,]+ would fit"):
+        load_on("emulated", small, vram="0.6GiB", context=1 << 20, kv_resident=1 << 20)
+
+
+def test_unused_context_takes_no_slots_and_a_long_chunk_gives_back_what_it_borrows(small):
+    with load_on("emulated", small, context=4096) as engine:
+        windows, device = engine._windows, engine.device
+        windows.spare = device.needed(Extent(2048, 128, streaming=True))
+        assert device.extent == Extent(2048) and windows.cache.slots == engine.store.count
+        windows.fit(2048, rows=128)
+        assert windows.cache.slots == 0 and device.extent.streaming
+        windows.fit(2048)
+        assert windows.cache.slots == engine.store.count and device.extent == Extent(2048)
+
+
+@pytest.mark.gpu
+def test_closing_gives_the_card_back(small):
+    free = []
+    for _ in range(3):
+        with load_on("cuda", small, context=512) as engine:
+            engine.generate(TOKENS, 4)
+        free.append(torch.cuda.mem_get_info()[0])
+    assert free[2] >= free[1] - (2 << 20)
