@@ -11,12 +11,14 @@
 #define SHARED __attribute__((aligned(64)))
 #define UNROLL _Pragma("GCC unroll 16")
 #define UNROLL_NONE _Pragma("GCC unroll 1")
+#define UNROLL_FOUR
 #define UNROLL_SOME
 #define UNROLL_MANY
 
 #define THREADS 1
 #define THREAD 0
 #define BLOCK 0
+#define BLOCKS 1
 #define WARP 1
 #define SYNC()
 #define SYNC_WARP()

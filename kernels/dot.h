@@ -15,7 +15,7 @@ typedef struct { float values[32]; } FloatBlock;
 // Which rows of x to multiply.
 typedef struct { const Activations *x; int count, index[ROWS]; } Rows;
 typedef float Sums[ROWS][32];
-typedef struct { const u8 *bytes; const u32 *codebook; } Tile;
+typedef struct { const u8 *bytes; const u32 *near_codebook; } Tile;
 
 // A GPU keeps the sums in registers, and takes ROW_STEP rows together even if some are not in use.
 #if GPU
@@ -70,43 +70,55 @@ INLINE void add_block(int type, Packed block, Inputs x, real *sums) {
 }
 
 #if GPU
-// Copies a segment's inputs into the warp's shared memory: one trip to the L2 cache, not one for each block and row.
+// Copies some inputs into the warp's shared memory: one trip to the L2 cache, not one for each block and row.
+#define STAGE_BYTES ((ROWS <= 4 && !HOLD_WEIGHTS ? 16 : 8) * (int)sizeof(Int8Block))
 INLINE Inputs stage(Inputs x, int bytes) {
 #ifdef INPUTS_ARE_SHARED
   return x;
 #else
-  SHARED uint4 staged[THREADS / WARP][ROWS][8 * sizeof(Int8Block) / 16];
+  SHARED uint4 staged[THREADS / WARP][ROWS][STAGE_BYTES / 16];
   SYNC_WARP();
-  if (16 * LANE < bytes) UNROLL for (int first = 0; first < ROWS; first += 4) {
-    uint4 held[4];
-    FOUR(i) if (first + i < ROWS && first + i < x.count) held[i] = ((const uint4 *)(x.first + x.offsets[first + i]))[LANE];
-    FOUR(i) if (first + i < ROWS && first + i < x.count) staged[THREAD / WARP][first + i][LANE] = held[i];
+  UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int i = 0; i < STAGE_BYTES / 16; i += WARP) {
+    if (r < x.count && 16 * (i + LANE) < bytes)
+      start_copy(&staged[THREAD / WARP][r][i + LANE], x.first + x.offsets[r] + 16 * (i + LANE), true);
   }
+  finish_copies();
   SYNC_WARP();
   return Inputs{(const u8 *)staged[THREAD / WARP], 0, sizeof staged[0][0], x.count};
 #endif
 }
 
 #if !HOLD_WEIGHTS
-// A lane takes a row of the tile, and reads each group's words as it comes to them. That makes short code.
+INLINE Packed packed_at(int type, Tile tile, u32 index) {
+  const u8 *block = tile.bytes + index * 32 * block_bytes(type);
+  u32 half = block_bytes(type) % 4 ? ((const u16 *)(block + block_bytes(type) / 4 * 128))[LANE] : 0;
+  return Packed{(const word *)block + LANE, 32, half, codebook_at(type, tile.near_codebook)};
+}
+
+// A lane takes a row of the tile. It unpacks four groups at a time, so that their loads are in flight together.
 INLINE void multiply_run(int type, Tile tile, int first, int end, Inputs x, Sums out) {
-  const int words = block_bytes(type) / 4, segment = segment_blocks(type);
-  const u32 groups = block_values(type) / 32;
+  const u32 groups = block_values(type) / 32, a_stage = STAGE_BYTES / input_bytes(type);
   real sums[ROWS] = {0};
-#ifndef PREFETCHED
   prefetch_range(tile.bytes + 32 * first * block_bytes(type), 32 * (end - first) * block_bytes(type));
-#endif
   WAIT();
-  UNROLL_NONE for (int at = first; at < end; at += segment) {
-    const u8 *start = tile.bytes + at * 32 * block_bytes(type);
-    int blocks = MIN(segment, end - at);
+  UNROLL_NONE for (int at = first; at < end; at += a_stage) {
+    u32 blocks = MIN((int)a_stage, end - at);
     Inputs staged = stage(advance(x, type, at), blocks * input_bytes(type));
-    _Pragma("unroll 2") for (u32 g = 0; g < blocks * groups; g++) {
-      const u8 *block = start + g / groups * 32 * block_bytes(type);
-      Packed packed = {(const word *)block + LANE, 32, block_bytes(type) % 4 ? ((const u16 *)(block + 128 * words))[LANE] : 0u, tile.codebook};
-      if (is_float(type)) { add_block(type, packed, advance(staged, type, g), sums); continue; }
-      Group weights = unpack(type, packed, g % groups);
-      EACH_ROW(r, x.count) sums[r] = add_group(sums[r], &weights, (const Int8Block *)input_row(staged, r) + g);
+    if (is_float(type)) {
+      UNROLL_NONE for (u32 b = 0; b < blocks; b++) add_block(type, packed_at(type, tile, at + b), advance(staged, type, b), sums);
+      continue;
+    }
+    UNROLL_NONE for (u32 four = 0; 4 * four < blocks * groups; four++) {
+      Group weights[4];
+      u32 left = groups == 8 ? 4 : blocks * groups - 4 * four;
+      FOUR(i) {
+        u32 block = groups == 8 ? four / 2 : MIN(4 / groups * four + i / groups, blocks - 1);
+        weights[i] = unpack(type, packed_at(type, tile, at + block), groups == 8 ? four % 2 * 4 + i : i % groups);
+      }
+      EACH_ROW(r, x.count) FOUR(i) {
+        real sum = add_group(sums[r], weights + i, (const Int8Block *)input_row(staged, r) + 4 * four + i);
+        sums[r] = i == 0 || i < left ? sum : sums[r];
+      }
     }
   }
   EACH_ROW(r, x.count) out[r][LANE] = sums[r];
@@ -127,7 +139,7 @@ INLINE void multiply_run(int type, Tile tile, int first, int end, Inputs x, Sums
     WAIT();
     Inputs staged = stage(advance(x, type, at), MIN(segment, end - at) * input_bytes(type));
     EIGHT(b) if (b < segment && (b == 0 || at + b < end)) {
-      add_block(type, Packed{held + b * words, 1, halves[b], tile.codebook}, advance(staged, type, b), sums);
+      add_block(type, Packed{held + b * words, 1, halves[b], codebook_at(type, tile.near_codebook)}, advance(staged, type, b), sums);
     }
   }
   EACH_ROW(r, x.count) out[r][LANE] = sums[r];
@@ -146,7 +158,7 @@ INLINE void multiply_run(int type, Tile tile, int first, int end, Inputs x, Sums
         __builtin_prefetch(block + PREFETCH_BYTES + 64 * (part * lines + line));
       word half = block_bytes(type) % 4 ? load_halves(block + 128 * words + 2 * SIMD_ROWS * part) : splat_word(0);
       real *sums = (real *)out[0] + part, alone = *sums;
-      Packed packed = {(const word *)block + part, parts, half, tile.codebook};
+      Packed packed = {(const word *)block + part, parts, half, codebook(type)};
       add_block(type, packed, advance(x, type, at), ROWS == 1 ? &alone : sums);
       if (ROWS == 1) *sums = alone;
     }

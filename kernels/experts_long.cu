@@ -5,7 +5,6 @@
 #include "halves.h"
 
 #define JOB_ROWS 64
-#define NEAR_ENTRIES 1024
 #define GROUP_STRIDE 5  // 32 halves are four uint4, and a fifth keeps a warp's reads in different banks
 
 // 128 columns of the job's rows. A lane of each quad takes one of their four groups.
@@ -16,7 +15,7 @@ INLINE void start_stage(const Inputs &x, int step) {
   int piece = THREAD % 16, column = 128 * step + 8 * piece;
   UNROLL for (int r = THREAD / 16; r < JOB_ROWS; r += THREADS / 16) if (r < x.count) {
     uint4 *to = &x.stages[step % 2][r][piece / 4 * GROUP_STRIDE + piece % 4];
-    if (column < x.columns) start_copy(to, x.halves + (i64)x.rows[r] * x.width + column);
+    if (column < x.columns) start_copy(to, x.halves + (i64)x.rows[r] * x.width + column, false);
     else *to = uint4{0, 0, 0, 0};
   }
 }
@@ -32,13 +31,13 @@ INLINE void multiply_as(int type, const Sets &w, const Inputs &x, Sums sums, u32
   };
   FOUR(step) prefetch(step);
   start_stage(x, 0);
-  const u32 *book = codebook_entries(type) <= NEAR_ENTRIES ? near_codebook(type, entries) : codebook(type);
+  copy_codebook(type, entries);
   SYNC();
   UNROLL_NONE for (int step = 0; step < steps; step++) {
     prefetch(step + 4);
     Halves weights[2][2];
     u32 group = MIN(4 * step + IN_QUAD, x.columns / 32 - 1);  // past the end, the inputs are zero
-    BOTH(set) BOTH(low) weights[set][low] = Halves(type, w.tiles[set], w.rows[set] + 8 * low + QUAD, group, book);
+    BOTH(set) BOTH(low) weights[set][low] = Halves(type, w.tiles[set], w.rows[set] + 8 * low + QUAD, group, codebook_at(type, entries));
     finish_copies();
     SYNC();
     if (step + 1 < steps) start_stage(x, step + 1);

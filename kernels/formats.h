@@ -155,19 +155,16 @@ INLINE Group unpack(int type, Packed b, u32 g) {
 }
 
 // Threads look entries up at random, which shared memory serves several times as fast as the L1 cache.
-// A block copies the codebook there, and must SYNC before it reads it. TYPES lists the formats of this build.
-#ifdef TYPES
-#define TYPE(name) name##_ENTRIES |
-enum { ENTRY_BITS = TYPES 1 };
-#undef TYPE
-#define CODEBOOK_WORDS (!GPU ? 1 : ENTRY_BITS >= 2048 ? 2048 : ENTRY_BITS >= 1024 ? 1024 : ENTRY_BITS >= 256 ? 512 : 1)
+// A block copies the codebook there, and must SYNC before it reads it.
+#define NEAR_ENTRIES 1024  // the 1-bit formats' is too large
 
-INLINE const u32 *near_codebook(int type, u32 *shared) {
-  if (!GPU) return codebook(type);
-  UNROLL_SOME EACH(i, codebook_entries(type)) shared[i] = codebook(type)[i];
-  return shared;
+INLINE int is_near(int type) { return GPU && codebook_entries(type) && codebook_entries(type) <= NEAR_ENTRIES; }
+INLINE const u32 *codebook_at(int type, const u32 *near) { return near && is_near(type) ? near : codebook(type); }
+INLINE void copy_codebook(int type, u32 *near) {
+  const u32 *entries = codebook(type);
+  int count = is_near(type) * codebook_entries(type);
+  UNROLL_FOUR EACH(i, count) near[i] = entries[i];
 }
-#endif
 
 // Weight i of a float format's block of 32.
 INLINE real unpack_float(int type, Packed b, int i) {

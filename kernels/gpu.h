@@ -7,6 +7,7 @@
 #define SHARED __shared__ __align__(16)
 #define UNROLL _Pragma("unroll")
 #define UNROLL_NONE _Pragma("unroll 1")
+#define UNROLL_FOUR _Pragma("unroll 4")
 #define UNROLL_SOME _Pragma("unroll 8")
 #define UNROLL_MANY _Pragma("unroll 32")
 #define INFINITY __int_as_float(0x7f800000)
@@ -17,10 +18,11 @@
 #define THREADS BLOCK_THREADS
 #define THREAD ((int)threadIdx.x)
 #define BLOCK ((int)blockIdx.x)
+#define BLOCKS ((int)gridDim.x)
 #define WARP 32
 #define SYNC() __syncthreads()
 #define SYNC_WARP() __syncwarp()
-#define TASKS(task, n) for (int task = BLOCK; task < (n); task += gridDim.x, SYNC())
+#define TASKS(task, n) for (int task = BLOCK; task < (n); task += BLOCKS, SYNC())
 
 #include <ptx.h>
 

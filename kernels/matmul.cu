@@ -1,7 +1,10 @@
 // Several matrices, each in its own format, times the same activations. Constants: ROWS, TYPES.
 #define BLOCK_THREADS 320
 #define BLOCKS_PER_SM 2
-#define HOLD_WEIGHTS (ROWS <= 4)
+#ifndef HOLD_ROWS
+#define HOLD_ROWS 4
+#endif
+#define HOLD_WEIGHTS (ROWS <= HOLD_ROWS)
 #define ROW_STEP 4
 #include "dot.h"
 
@@ -10,7 +13,7 @@
 // A task is one tile for one group of rows. A short, wide product is also split over tasks; its reader adds the parts.
 KERNEL(matmul, MatmulArgs) {
   SHARED Sums runs[MAX_WAYS];
-  SHARED u32 entries[CODEBOOK_WORDS];
+  SHARED u32 entries[NEAR_ENTRIES];
   int count = ROWS == 1 ? 1 : *a->rows, first = ROWS > 1 && a->first_row ? *a->first_row : 0;
   int groups = CEIL(count, ROWS), tiles = a->outputs ? CEIL(*a->outputs, 32) : a->tiles;
   TASKS(task, tiles * a->splits * groups) {
@@ -19,8 +22,11 @@ KERNEL(matmul, MatmulArgs) {
     int own_tile = tile;
     while (own_tile >= matrix->tiles) own_tile -= matrix++->tiles;
     Rows rows = consecutive_rows(&a->x, first + row, count - row);
-    Tile weights = {tile_of(matrix, 0, own_tile), near_codebook(matrix->type, entries)};
-    if (codebook_entries(matrix->type)) SYNC();
+    Tile weights = {tile_of(matrix, 0, own_tile), entries};
+    if (is_near(matrix->type)) {
+      copy_codebook(matrix->type, entries);
+      SYNC();
+    }
     WARPS(way, a->ways) {
       multiply(matrix->type, weights, a->x.width, split * a->ways + way, a->splits * a->ways, &rows, runs[way]);
     }

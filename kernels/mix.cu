@@ -29,7 +29,7 @@ KERNEL(mix, MixArgs) {
     coded_row = row;
     SYNC();
     WARPS(item, STREAMS * WAYS) {
-      Tile weights = {tile_of(&a->up, 0, item / WAYS * tiles + tile), codebook(a->up.type)};
+      Tile weights = {tile_of(&a->up, 0, item / WAYS * tiles + tile), 0};
       multiply(a->up.type, weights, RANK, item % WAYS, WAYS, &rows, runs[item]);
     }
     SYNC();

@@ -16,8 +16,7 @@ INLINE void prefetch_line(const void *address) { asm volatile("prefetch.global.L
 
 // A warp asks for whole, aligned lines.
 INLINE void prefetch_range(const void *address, int bytes) {
-#if defined(NOPF)
-#elif __CUDA_ARCH__ >= 900 && !defined(NOBULK)
+#if __CUDA_ARCH__ >= 900
   if (THREAD % 32 == 0 && bytes > 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 #else
   UNROLL_NONE for (int at = THREAD % 32 * 128; at < bytes; at += 32 * 128) prefetch_line((const u8 *)address + at);
@@ -70,12 +69,13 @@ INLINE void mma(float *c, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
 #endif
 
 #if __CUDA_ARCH__ >= 800
-INLINE void start_copy(uint4 *shared, const void *from) {
-  asm volatile("{ .reg .u64 to; cvta.to.shared.u64 to, %0; cp.async.cg.shared.global [to], [%1], 16; }"
-               ::"l"(shared), "l"(from) : "memory");
+INLINE void start_copy(uint4 *shared, const void *from, bool again) {  // `again`: a neighbour will want it too
+  u32 to = __cvta_generic_to_shared(shared);
+  if (again) asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+  else asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 INLINE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 #else
-INLINE void start_copy(uint4 *shared, const void *from) { *shared = *(const uint4 *)from; }
+INLINE void start_copy(uint4 *shared, const void *from, bool) { *shared = *(const uint4 *)from; }
 INLINE void finish_copies() {}
 #endif

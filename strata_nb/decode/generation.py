@@ -87,7 +87,7 @@ class Generation:
         """Yield the text that each step adds, which may be none."""
         reply, decode = self.reply, tokenizer.stream() if tokenizer else lambda token: ""
         for token in self._tokens(windows, prefixes, pacer, tokenizer.stop_ids if tokenizer else frozenset()):
-            reply.stats.pcie_frac, reply.stats.expert_cache = windows.link_share, windows.cache.slots
+            reply.stats.pcie_frac, reply.stats.expert_cache = windows.sharing.share, windows.cache.slots
             if token is None:
                 yield ""
                 continue

@@ -19,8 +19,8 @@ from .recording import Recording
 from .sampling import Sampling, cursor
 from ..errors import BudgetError, DeviceError, FileError
 from ..experts.jobs import Rates
-from ..experts.placement import MISS_COUNTS, Routing
-from ..experts.share import Fixed, ShareRule, Timings
+from ..experts.placement import Routing
+from ..experts.share import Fixed, ShareRule, Sharing, Timings
 from ..ops.compile import ffi
 from ..ops.device import WINDOW_ROWS, Device, Span
 from ..ops.memory import PAGE, Extent, round_up
@@ -98,17 +98,13 @@ class Windows:
         whole = {"end": self.device.limit.positions, "vocab": vocab, "draft_vocab": vocab}
         self.request = whole | {"sampling": sampling.as_args(), "stops": ids} | fields
 
-    def set_rule(self, rule: ShareRule, rates: Rates) -> None:
-        self.rule, self._blank, self._misses = rule, Timings(rates, self.cache.store.layer_sizes), np.zeros(2)
-        self._follow(self._blank)
-
-    def _follow(self, timings: Timings) -> None:
-        answer = self.rule.update(timings) if self.device.pinned else 0.0
-        table = answer if np.ndim(answer) else answer * MISS_COUNTS
-        self._shares = np.clip(np.nan_to_num(table), 0, MISS_COUNTS)
-        self._misses = 0.9 * self._misses + (timings.linked.sum(), timings.pooled.sum())
-        seen = np.ndim(answer) and self._misses.sum() > 1
-        self.link_share = float(self._misses[0] / self._misses.sum() if seen else self._shares[..., -1].mean() / 32)
+    def set_rule(self, rule: ShareRule, rates: Rates, chunk_rule: ShareRule | None = None) -> None:
+        """A prompt's chunk gives each expert several rows, which slows only the pool. So it may have its own rule."""
+        start = Timings(rates, self.cache.store.layer_sizes)
+        rule, chunk_rule = (rule, chunk_rule) if self.device.pinned else (Fixed(0.0), None)
+        self.sharing = self._chunk_sharing = Sharing(rule, start)
+        if chunk_rule:
+            self._chunk_sharing = Sharing(chunk_rule, start._replace(rates=rates._replace(pool=rates.pool / 1.7)))
 
     def slots_at(self, extent: Extent) -> int:
         return slots_within(self.spare, self.device, self.recording, extent)
@@ -155,7 +151,7 @@ class Windows:
         window = self.request | orders | {"rows": rows, "drafts": (rows - 1) * bool(drafter), "link_ns": self.link_ns}
         window["draft_floor"] = self.draft_floor
         ffi.cast("Window *", sent.window.data_ptr())[0] = ffi.new("Window *", window | fields)[0]
-        sent.shares.numpy()[:] = self._shares
+        sent.shares.numpy()[:] = (self.sharing if rows <= WINDOW_ROWS else self._chunk_sharing).table
         self.in_flight.append(
             (rows, drafter, orders | {"refilled": self._refilled, "continues": fields.get("continues", False)})
         )
@@ -190,7 +186,7 @@ class Windows:
             pool = gpu * pooled / np.maximum(pooled + visits["hits"] + visits["linked"], 1)
             visits["computed"] -= (pool * 1e9).astype(np.int64)
             gpu = gpu - pool
-        return self._blank._replace(
+        return self.sharing.start._replace(
             layer=visits["layer"], linked=visits["linked"], pooled=pooled, gpu_seconds=gpu, pool_seconds=pool
         )
 
@@ -202,13 +198,15 @@ class Windows:
         self.collected, self.position = self.collected + 1, int(outcome["position"]) + sum(w[0] for w in self.in_flight)
         timings = self._timings(visits)
         if rows <= WINDOW_ROWS:
-            self._follow(timings)
+            self.sharing.follow(timings)
+        elif orders["admit"] and self._chunk_sharing is not self.sharing:
+            self._chunk_sharing.follow(timings)
         shape, refilled = (-1, self.cache.store.per_layer), orders.pop("refilled")
         counts = np.array([visits[name].sum() for name in ("hits", "linked", "pooled", "skipped")])
         report = Report(
             **{name: int(outcome[name]) for name in ("rows", "drafts", "accepted", "ended")},
             time=time.perf_counter(), tokens=int(outcome["tokens"]) * orders.pop("continues"), drafter=drafter,
-            counts=counts, seconds=where_time_went(outcome, visits, timings), link_share=self.link_share,
+            counts=counts, seconds=where_time_went(outcome, visits, timings), link_share=self.sharing.share,
             scores=self.cache.scores.reshape(shape), resident=self.cache.resident.reshape(shape),
             routing=routing, orders=orders, refilled=refilled,
         )  # fmt: skip

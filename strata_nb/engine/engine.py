@@ -173,10 +173,12 @@ class Engine:
         rule, rates = settings.pcie_frac, self.rates or Rates(link=10, pool=10)
         if rule == AUTO and not self.device.is_gpu:
             rule = 0.5 * bool(windows.wanted_slots)  # here the "link" only admits experts, to show a cache at work
+        chunk_rule = SHARE_RULES[AUTO]() if rule == AUTO else None
         rule = SHARE_RULES[rule]() if isinstance(rule, str) else Fixed(rule) if isinstance(rule, float) else rule
         throttled = settings.link_gbs != AUTO
         windows.link_ns = 1 / settings.link_gbs if throttled else 0.0
-        windows.set_rule(rule, rates._replace(link=min(rates.link, settings.link_gbs)) if throttled else rates)
+        rates = rates._replace(link=min(rates.link, settings.link_gbs)) if throttled else rates
+        windows.set_rule(rule, rates, chunk_rule)
 
     def _open_windows(self) -> Windows:
         if not self._windows:

@@ -27,7 +27,7 @@ static __attribute__((noinline)) u32 dot4(u32 sum, u32 q, int x, int) {
   return sum;
 }
 
-INLINE void start_copy(uint4 *shared, const void *from) { *shared = *(const uint4 *)from; }
+INLINE void start_copy(uint4 *shared, const void *from, bool) { *shared = *(const uint4 *)from; }
 INLINE void finish_copies() {}
 static __attribute__((noinline)) u32 pair_of(float low, float high) { return to_half(low) | (u32)to_half(high) << 16; }
 static __attribute__((noinline)) u32 pair_minus(u32 x, u32 y) {
