@@ -12,7 +12,7 @@ CUDA_EXTRA = ,$(if $(filter cu13%,$(TORCH)),cuda13,cuda12)
 # nbdev installs Quarto with sudo if it finds none, so it always runs with one on its path.
 WITH_QUARTO = $(if $(shell command -v quarto),,micromamba run -p $(CURDIR)/.venv/quarto)
 
-.PHONY: demo test lab docs export setup
+.PHONY: demo test lab docs export refit setup
 
 demo: $(READY)
 	$(BIN)/strata-nb run
@@ -36,6 +36,10 @@ export: $(READY)
 	$(BIN)/ruff format
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
+
+# After adding results to benchmarks/results: fit the constants of strata.predict, and show its held-out errors.
+refit: $(READY)
+	$(BIN)/python -c 'from pathlib import Path; from strata_nb.lab.fit import refit; print(refit(Path("benchmarks")))'
 
 setup:
 	rm -f $(READY)

@@ -7,7 +7,6 @@ __all__ = ['parser', 'positive', 'main']
 
 # %% ../nbs/cli.ipynb #50aea67d
 import argparse
-import json
 import sys
 from collections.abc import Sequence
 from dataclasses import fields
@@ -17,7 +16,8 @@ from typing import Any
 from .engine.engine import load
 from .engine.settings import Settings, whole
 from .errors import PromptError, StrataError
-from .lab.bench import bench, save
+from .lab.bench import bench
+from .lab.results import check_writable
 
 # %% ../nbs/cli.ipynb #7c4570b2
 def parser() -> argparse.ArgumentParser:
@@ -65,10 +65,16 @@ def _run(prompt: str, prompt_file: Path | None = None, **arguments: Any) -> None
 
 
 def _bench(output: Path | None = None, **arguments: Any) -> None:
-    result = bench(**arguments)
-    print(json.dumps(result, indent=1))
     if output:
-        save(result, output)
+        check_writable(output)
+    results = bench(**arguments)
+    print(results.json(), end="")
+    if output and results.summary:
+        results.save(output)
+    if error := results.arms[0].error:
+        raise StrataError(error)
+    if not results.complete:
+        raise KeyboardInterrupt
 
 
 def main(argv: Sequence[str] | None = None) -> None:

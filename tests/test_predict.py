@@ -1,0 +1,166 @@
+"""The cost model: its error on machines that it was not fitted to, its laws, and its errors for bad input."""
+
+import json
+import shutil
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import pytest
+
+import strata_nb as strata
+from strata_nb.lab import fit
+from strata_nb.lab.costs import Constants, constants_of, read_data
+from strata_nb.lab.machines import CARDS, MACHINES, PACKS, Machine
+from strata_nb.lab.predict import Case, evaluate
+from strata_nb.lab.results import METRICS, Arm, Results
+
+RESULTS = Path(__file__).parent.parent / "benchmarks"
+
+
+def test_strata_is_predicted_with_each_machine_left_out():
+    reports = fit.strata_reports()
+    assert (len(reports), len({each.group for each in reports})) == (37, 19)
+    errors = fit.median_errors(reports, fit.held_out(reports))
+    assert errors["decode_tps"] <= 0.25
+    assert errors == pytest.approx(read_data("fitted.json")["engines"]["strata"]["held_out_error"], abs=0.005), (
+        "make refit"
+    )
+
+
+def test_our_constants_are_those_of_the_committed_results():
+    measurements, stored = fit.saved_measurements(RESULTS.rglob("*.json")), read_data("fitted.json")["engines"]
+    if len({each.group for each in measurements}) < 2:
+        assert "strata_nb" not in stored and "provisional" in strata.predict().basis
+        return
+    assert asdict(fit.fit(measurements)) == pytest.approx(stored["strata_nb"]["constants"], rel=0.02), "make refit"
+    assert stored["strata_nb"]["held_out_error"]["decode_tps"] <= 0.15
+
+
+def test_a_fit_never_sees_the_group_that_it_predicts(monkeypatch):
+    reports, seen = fit.strata_reports(), {}
+
+    def remembering_fit(measurements):
+        seen[len(seen)] = {each.group for each in measurements}
+        return len(seen) - 1
+
+    monkeypatch.setattr(fit, "fit", remembering_fit)
+    monkeypatch.setattr(fit, "predicted", lambda which, measurement: measurement.group in seen[which])
+    assert not any(fit.held_out(reports)) and len(seen) == 19
+
+
+def simulated_arm(constants, link, pool, slots, share, spec):
+    """An arm as a sweep on a card would save it, if the engine obeyed the model with these constants."""
+    chosen = {"pcie_frac": share, "spec": spec, "expert_cache": slots, "link_gbs": link}
+    case = Case(Machine(CARDS["H200"], link, pool), PACKS["IQ3_XXS"], expert_cache=slots, pcie_frac=share, spec=spec)
+    figures = {name: getattr(evaluate(constants, case), name) for name in METRICS}
+    setup = {
+        "model": {"file": "twin.gguf", "pack": asdict(case.pack), "has_mtp": True},
+        "device": "NVIDIA H200",
+        "chosen": chosen,
+        "resolved": {"expert_cache": slots, "slots": slots, "context": 8192},
+        "rates_gbs": {"link": link, "pool": pool},
+    }
+    return Arm(
+        chosen,
+        setup,
+        [
+            figures
+            | {
+                "prefilled": 4096,
+                "decoded": 100 * figures["tokens_per_window"],
+                "drafted": 100 * (spec - 1),
+                "prompt": 0,
+                "digest": "",
+            }
+        ],
+    )
+
+
+def test_refit_learns_an_engine_from_saved_sweeps(tmp_path, monkeypatch):
+    provisional = Constants(**read_data("provisional.json")["strata_nb"])
+    true = replace(provisional, layer_kilocycles=50, pool_efficiency=0.5, row_cost=0.3, prefill_us=1)
+    mixes = [(3, 40, 3400), (13, 12, 3400), (50, 40, 10000), (50, 12, 24576)]
+    arms = [simulated_arm(true, *mix, share, spec) for mix in mixes for share, spec in [(0.1, 1), (0.5, 1), (0.3, 4)]]
+    lossy = replace(arms[0], setup=arms[0].setup | {"chosen": {"tail_skip": 7}})
+    Results({}, {"versions": {}}, [*arms, lossy]).save(tmp_path / "sweep.json")
+    shutil.copy(Path(__file__).parent / "fixtures/converted.json", tmp_path)  # JSON of another kind is passed over
+    monkeypatch.setattr(fit, "strata_reports", list)
+    assert "12 measurements" in fit.refit(tmp_path, tmp_path / "fitted.json")
+    fitted = json.loads((tmp_path / "fitted.json").read_text())["engines"]["strata_nb"]
+    measurements = fit.saved_measurements([tmp_path / "sweep.json"])
+    before = fit.median_errors(measurements, [fit.predicted(provisional, each) for each in measurements])
+    assert fitted["held_out_error"]["decode_tps"] < 0.05 < before["decode_tps"]
+
+
+@pytest.mark.parametrize("engine", ["strata_nb", "strata"])
+def test_every_preset_predicts(engine):
+    for card in [*CARDS, *MACHINES]:
+        each = strata.predict(card, "Q2_0", engine=engine)
+        assert each.hit_rate + each.pcie_share + each.cpu_share == pytest.approx(1)
+        assert each.decode_tps == pytest.approx(each.tokens_per_window / sum(each.seconds.values()))
+        assert 0 < each.slots <= 24576 and 10 < each.decode_tps < each.prefill_tps
+
+
+def test_more_of_anything_is_faster():
+    host = {"card": "RTX 5070", "link_gbs": 13, "pool_gbs": 20}
+    base = strata.predict(**host)
+    for more in [
+        {"vram": "16GiB"},
+        {"link_gbs": 26},
+        {"pool_gbs": 40},
+        {"cards": 2},
+        {"pack": "Q2_0"},
+        {"acceptance": 0.9},
+    ]:
+        assert strata.predict(**host | more).decode_tps > base.decode_tps, more
+    assert strata.predict(**host | {"link_gbs": 3}).prefill_tps < base.prefill_tps
+    assert strata.predict(**host, prompt=131072).slots < base.slots
+    assert (
+        strata.predict(**host | {"link_gbs": 3}).best_share
+        < base.best_share
+        < strata.predict(**host | {"link_gbs": 50}).best_share
+    )
+
+
+def test_auto_is_the_best_share_and_width():
+    auto = strata.predict("V100 EPYC")
+    fixed = [
+        strata.predict("V100 EPYC", pcie_frac=share, spec=spec) for share in (0, 0.2, 0.36, 1) for spec in (1, 4, 8)
+    ]
+    assert auto.decode_tps >= max(each.decode_tps for each in fixed) and auto.pcie_frac == auto.best_share
+    assert strata.predict(acceptance=0).spec == 1
+
+
+def test_strata_follows_its_own_rules():
+    assert strata.predict("V100 EPYC", engine="strata", pcie_frac="strata-start").pcie_frac == pytest.approx(
+        0.36, abs=0.005
+    )
+    assert 0.10 <= strata.predict("V100 EPYC", engine="strata").pcie_frac <= 0.15
+    assert "37 measurements" in constants_of("strata")[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"card": "RTX 507"}, "Did you mean RTX 5070"),
+        ({"card": "RTX 3060 Ti"}, "no card named RTX 3060 Ti"),
+        ({"pack": "Q9"}, "no pack named Q9"),
+        ({"cpu": "abacus"}, "no cpu named abacus"),
+        ({"engine": "vllm"}, "no engine named vllm"),
+        ({"pcie_fraq": 1}, "Did you mean pcie_frac"),
+        ({"tail_skip": 7}, "no predicted setting named tail_skip"),
+        ({"pcie_frac": 30}, "pcie_frac must be"),
+        ({"pool_gbs": -1}, "pool_gbs must be a number above 0"),
+        ({"pool_gbs": float("nan")}, "pool_gbs must be a number above 0"),
+        ({"cards": 1.5}, "cards must be a whole number"),
+        ({"acceptance": 75}, "acceptance must be"),
+        ({"prompt": "hello"}, "prompt must be"),
+        ({"prompt": 9000, "context": 4096}, "context holds 4,096"),
+        ({"vram": "4GiB"}, "too little"),
+        ({"expert_cache": 20000}, "has room for"),
+        ({"card": "2x MI50", "cpu": "server"}, "has its pool already"),
+    ],
+)
+def test_bad_input_is_named(arguments, message):
+    with pytest.raises(strata.StrataError, match=message):
+        strata.predict(**arguments)
