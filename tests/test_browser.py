@@ -17,7 +17,7 @@ panel
 """
 CHECK = """
 stats, tokens = panel.reply.stats, panel.reply.tokens
-with strata.load("small.gguf", pool_workers=1) as untouched:
+with strata.load("small.gguf", pool_workers=1, context=16384) as untouched:
     expected = untouched.generate([1, 2, 3], len(tokens), temperature=1, seed=5).tokens
 print("settings", stats.expert_cache, stats.pcie_frac)
 print("untouched", *expected)

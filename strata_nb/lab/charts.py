@@ -113,7 +113,7 @@ def engine_figure(with_prediction: bool) -> go.Figure:
         legend=legend_over(figure, 1, 1),
         legend2=legend_over(figure, 1, 2),
         legend3=legend_over(figure, 2, 1),
-        yaxis_title="decode (tok/s)",
+        yaxis_title_text="decode (tok/s)",
         yaxis2={
             "title": "predicted (tok/s)",
             "color": PREDICTED,
@@ -122,8 +122,8 @@ def engine_figure(with_prediction: bool) -> go.Figure:
             "tickmode": "auto",
         },
         yaxis3={"title": "share (%)", "range": [0, 100]},
-        yaxis4_title="time (ms)",
-        xaxis4_title="expert",
+        yaxis4_title_text="time (ms)",
+        xaxis4_title_text="expert",
         yaxis5={"title": "layer", "autorange": "reversed"},
     )
 

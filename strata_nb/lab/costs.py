@@ -91,7 +91,7 @@ _LOG_FACTORIAL = np.log(_MISSES.clip(1)).cumsum()
 
 
 class Wait(NamedTuple):
-    """For each share: a layer's mean wait in seconds, split by the road that was last, and the misses linked."""
+    """For each share: a layer's mean seconds waiting for the link, and then for the pool, and the misses linked."""
 
     link: np.ndarray
     pool: np.ndarray
@@ -115,8 +115,9 @@ def layer_wait(
     link = linked * pack.expert_bytes / (machine.link_gbs * 1e9 * constants.link_efficiency)
     pool = (_MISSES - linked) * pack.expert_bytes / (machine.pool_gbs * 1e9 * constants.pool_efficiency)
     pool += (linked < _MISSES) * constants.pool_us * 1e-6
-    late = (np.maximum(link, pool) - hit_seconds[:, None]).clip(0)
-    return Wait(*((weight * part).sum((0, 2)) for part in (late * (link >= pool), late * (link < pool), linked)))
+    gpu = np.maximum(link, hit_seconds[:, None])
+    parts = gpu - hit_seconds[:, None], (pool - gpu).clip(0), linked
+    return Wait(*((weight * part).sum((0, 2)) for part in parts))
 
 # %% ../../nbs/lab/21_costs.ipynb #3f47c044
 def read_seconds(constants: Constants, machine: Machine, size: Any) -> Any:

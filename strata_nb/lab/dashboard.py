@@ -71,9 +71,9 @@ def prompt_for(engine: Engine, text: str) -> Any:
 # %% ../../nbs/lab/34_dashboard.ipynb #7934fbc4
 REFRESH_SECONDS = 0.5
 _TEXT = (  # a reversed column keeps its end in view
-    '<div style="display: flex; flex-direction: column-reverse; height: 176px; overflow-y: auto; padding: 6px 10px; '
+    '<div style="display: flex; flex-direction: column-reverse; height: 222px; overflow-y: auto; padding: 6px 10px; '
     'border-radius: 6px; background: #8881"><pre class="strata-text" style="white-space: pre-wrap; '
-    'word-break: normal; margin: 0 0 auto; font-size: 12px; line-height: 1.4; background: none">{}</pre></div>'
+    'flex: none; word-break: normal; margin: 0 0 auto; font-size: 12px; line-height: 1.4; background: none">{}</pre></div>'
 )
 
 
@@ -95,10 +95,13 @@ class Dashboard(widgets.VBox):
 
     def _build(self, prompt: str | None) -> list[widgets.Widget]:
         engine, on_cpu = self.engine, not self.engine.device.is_gpu
-        limits = LIMITS | {
+        limits = {
+            "pcie_frac": LIMITS["pcie_frac"],
             "expert_cache": (0, engine.plan.slots, 1),
-            "spec_min_p": (0, 1, 0.05),
+            "link_gbs": LIMITS["link_gbs"],
             "pool_workers": (1, usable_cores(), 1),
+            "spec": LIMITS["spec"],
+            "spec_min_p": (0, 1, 0.05),
             "tail_skip": (0, self._pack.used - 1, 1),
         }
         self.controls = Controls(LIVE, limits, self._tune)

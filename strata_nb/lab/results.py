@@ -145,6 +145,7 @@ class Results:
             }
             mode = "lines+markers" if numeric else "markers"
             figure.add_scatter(x=places, y=medians, error_y=ranges, name=name, mode=mode, marker_size=9)
+        figure.update_yaxes(tickformat=".0%" if metric.endswith(("_rate", "_share")) else None)
         return figure.update_xaxes(type="linear" if numeric else "category")
 
     def json(self) -> str:

@@ -176,7 +176,7 @@ def environment() -> dict[str, Any]:
         "system": platform.platform(),
         "cpu": names[0].partition(": ")[2] if names else platform.processor(),
         "cores": os.cpu_count(),
-        "ram_bytes": psutil.virtual_memory().total,
+        "installed_ram_bytes": psutil.virtual_memory().total,
         "cuda": torch.version.cuda,
         "versions": {
             "strata_nb": version("strata_nb"),

@@ -68,7 +68,9 @@ def _figure() -> go.Figure:
         figure.add_scatter(name=name, stackgroup="parts", mode="none", fillcolor=COLOURS[name], row=1, col=3)
     styled(figure, 360).update_annotations(yshift=22)
     figure.update_xaxes(title_text="expert_cache (slots)").update_yaxes(title_text="decode (tok/s)")
-    return figure.update_layout(xaxis_title="pcie_frac", yaxis3_title="time (ms)", legend=legend_over(figure, 1, 3))
+    return figure.update_layout(
+        xaxis_title_text="pcie_frac", yaxis3_title_text="time (ms)", legend=legend_over(figure, 1, 3)
+    )
 
 
 class WhatIf(widgets.VBox):
