@@ -1,6 +1,6 @@
 """How near pcie_frac="auto" comes to the best fixed share, beside Strata's two rules, at four mixes of link and pool.
 
-    python benchmarks/share_search.py MODEL.gguf [--expert-cache 3400] [--folder DIR]
+    python benchmarks/share_search.py MODEL.gguf [--expert-cache 4400] [--folder DIR]
 
 Each mix is one sweep, saved as JSON. The notebook lab/15_share_search shows them.
 """
@@ -19,13 +19,15 @@ WORKER_GBS = 2.9  # on the H200's host. It only places the fixed shares.
 PROMPT, WARMUP, ONWARD = 64, 16, 8  # ids in the warm-up's prompt, in its reply, and in the timed prompt after them
 
 
-def fixed_shares(link_gbs, workers):
-    """From half to four times the odds at which both roads finish together, and the end of the range that may win."""
+def shares_to_try(link_gbs, workers):
+    """The rules, the end of the range that may win, and from half to four times the odds at which both roads finish
+    together. If time runs out, the last is the least missed."""
     odds = link_gbs / (WORKER_GBS * workers)
-    return [*(round(times * odds / (1 + times * odds), 2) for times in (1, 2, 0.5, 4)), float(odds > 0.15)]
+    *near, far = (round(times * odds / (1 + times * odds), 2) for times in (1, 2, 0.5, 4))
+    return ["auto", *near, float(odds > 0.15), "strata-measured", "strata-start", far]
 
 
-def share_search(engine, folder=FOLDER, expert_cache=3400, skip_windows=100, windows=72, repeats=1, seconds=73):
+def share_search(engine, folder=FOLDER, expert_cache=4400, skip_windows=100, windows=56, repeats=1, seconds=73):
     """Run the sweeps within `seconds`, and return them. The engine keeps its settings.
 
     Every arm starts from the same warm cache, filled over the full link with the tokens just before its own. A
@@ -42,7 +44,7 @@ def share_search(engine, folder=FOLDER, expert_cache=3400, skip_windows=100, win
             results = strata.sweep(
                 engine,
                 ids[-ONWARD:],
-                pcie_frac=["auto", *fixed_shares(link_gbs, workers), "strata-measured", "strata-start"],
+                pcie_frac=shares_to_try(link_gbs, workers),
                 link_gbs=link_gbs,
                 pool_workers=workers,
                 warmups=ids[:PROMPT],
@@ -61,7 +63,7 @@ def share_search(engine, folder=FOLDER, expert_cache=3400, skip_windows=100, win
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("source")
-    parser.add_argument("--expert-cache", type=int, default=3400)
+    parser.add_argument("--expert-cache", type=int, default=4400)
     parser.add_argument("--folder", type=Path, default=FOLDER)
     arguments = parser.parse_args()
     with strata.load(arguments.source, context=1024, expert_cache=arguments.expert_cache) as engine:
