@@ -13,5 +13,8 @@ setup(
     extras_require={name: packages.split() for name, packages in settings["extras"].items()},
     packages=[*find_packages(include=["strata_nb", "strata_nb.*"]), "strata_nb.kernels"],
     package_dir={"strata_nb": "strata_nb", "strata_nb.kernels": "kernels"},
-    package_data={"strata_nb.kernels": ["*.h", "*.c", "*.cu"], "strata_nb": ["data/*"]},
+    package_data={
+        "strata_nb.kernels": ["*.h", "*.c", "*.cu"],
+        "strata_nb": ["data/*", "pocket/*.gguf", "pocket/*.json"],
+    },
 )

@@ -54,7 +54,7 @@ def watched_run(engine, text, history, **options):
 def decode_speeds(engine, pairs, seconds):
     """Runs of about `seconds` each, on one text: closed, open, open, closed and so on."""
     text, greedy = "Count on from here." if engine.tokenizer else "1 2 3", {"temperature": 0, "ignore_eos": True}
-    trial, _ = watched_run(engine, text, [], max_tokens=32, **greedy)
+    trial, _ = watched_run(engine, text, [], max_tokens=64, **greedy)
     history = list(islice(cycle(trial.monitor.points), trial.monitor.points.maxlen))  # full curves cost the most
     options = greedy | {"max_tokens": max(32, round(seconds * trial.reply.stats.decode_tps))}
 

@@ -590,6 +590,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                        'strata_nb.lab.results._read': ('lab/results.html#_read', 'strata_nb/lab/results.py'),
                                        'strata_nb.lab.results.check_writable': ( 'lab/results.html#check_writable',
                                                                                  'strata_nb/lab/results.py'),
+                                       'strata_nb.lab.results.error_bars': ('lab/results.html#error_bars', 'strata_nb/lab/results.py'),
+                                       'strata_nb.lab.results.explain': ('lab/results.html#explain', 'strata_nb/lab/results.py'),
                                        'strata_nb.lab.results.label': ('lab/results.html#label', 'strata_nb/lab/results.py')},
             'strata_nb.lab.rig': { 'strata_nb.lab.rig.Rig': ('lab/rig.html#rig', 'strata_nb/lab/rig.py'),
                                    'strata_nb.lab.rig.Rig.__enter__': ('lab/rig.html#rig.__enter__', 'strata_nb/lab/rig.py'),

@@ -104,6 +104,22 @@ def test_an_arm_that_fails_is_recorded_and_the_rest_run(engine):
     assert engine.plan.context == 128 and engine.generate([1], 2).tokens
 
 
+def test_a_policy_that_raises_costs_only_its_arm(engine):
+    class Broken:
+        def update(self, used):
+            raise ZeroDivisionError("oops")
+
+    results = strata.sweep(engine, **QUICK, policy=["lru", Broken(), "heat"])
+    assert [(len(arm.runs), arm.error) for arm in results.arms] == [(1, ""), (0, "ZeroDivisionError: oops"), (1, "")]
+
+
+def test_warmups_can_have_settings_of_their_own(engine):
+    shares = []
+    engine.observers.append(lambda report: report.tokens and shares.append(report.link_share))
+    strata.sweep(engine, **QUICK | {"warmups": [4, 5]}, pcie_frac=[0], warmup_with={"pcie_frac": 1, "max_tokens": 4})
+    assert shares == [1] * 3 + [0] * 7
+
+
 def test_a_time_limit_ends_a_sweep(engine):
     results = strata.sweep(engine, **QUICK, pcie_frac=[0, 1], seconds=1e-9)
     assert [len(arm.runs) for arm in results.arms] == [1, 0] and not results.complete

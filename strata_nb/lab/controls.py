@@ -98,6 +98,7 @@ class Control(widgets.HBox):
         if self.box:
             self.box.value = text
         if self.slider and (number := value if is_number else in_force) is not None:
+            self.slider.min, self.slider.max = min(self.slider.min, number), max(self.slider.max, number)
             self.slider.value = number
         if self.menu and not is_number:
             self._choices[text] = value  # an object from a cell stays on the menu

@@ -25,6 +25,7 @@ from .costs import constants_of
 from .machines import CARDS, Machine
 from .monitor import Monitor, Point
 from .predict import SHARES, Case, evaluate
+from .results import explain
 from .rig import LIVE, pack_of
 from .what_if import LIMITS, WhatIf, alert, columns, tiles
 from ..ops.pool import usable_cores
@@ -55,7 +56,7 @@ class Run(threading.Thread):
             with suppress(_Stopped):
                 deque(self._stream, maxlen=0)
         except Exception as error:  # a policy from a cell can raise anything, and no cell is waiting to show it
-            self.error = str(error) if isinstance(error, StrataError) else f"{type(error).__name__}: {error}"
+            self.error = explain(error)
         finally:
             self._engine.observers.remove(self._check)
 

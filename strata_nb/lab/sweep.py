@@ -22,9 +22,9 @@ from tqdm.auto import tqdm
 from ..decode.reply import Reply
 from ..decode.windows import Report
 from ..engine.engine import Engine
-from ..errors import PromptError, SettingError, StrataError
+from ..errors import PromptError, SettingError
 from .machines import checked_count, positive
-from .results import Arm, Results, check_writable
+from .results import Arm, Results, check_writable, explain
 from .rig import Model, Rig, describe, environment, plain, retune
 
 # %% ../../nbs/lab/13_sweep.ipynb #d0a7318b
@@ -219,7 +219,7 @@ def _visit(rig: Rig, changes: dict[str, Any], protocol: Protocol, arm: Arm, repe
     try:
         protocol.visit(rig.arrange(changes), arm, repeat)
         arm.setup.setdefault("load_seconds", rig.load_seconds)
-    except StrataError as error:
+    except Exception as error:  # a policy from a cell can raise anything
         if not results.measured_arms:  # nothing to lose, and probably every arm would fail the same way
             raise
-        arm.error = str(error)
+        arm.error = explain(error)
