@@ -19,8 +19,8 @@ import comm
 import torch
 
 import strata_nb as strata
-from strata_nb.files import atomic
 from strata_nb.lab.dashboard import prompt_for
+from strata_nb.lab.results import to_json, write_text
 from strata_nb.lab.rig import Rig, describe, environment
 
 OUTPUT = Path(__file__).parent / "results/dashboard_cost.json"
@@ -97,9 +97,8 @@ def dashboard_cost(engine, output=OUTPUT, pairs=3, seconds=1.1):
         summary["resizes"] = resize_seconds(engine, slots)
         result = {"format": "strata_nb.dashboard_cost", "version": 1, "summary": summary, "runs": runs}
         result |= {"setup": describe(engine, slots), "environment": environment()}
-        with atomic(output) as partial:
-            partial.write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
-    print(json.dumps(summary))
+        write_text(output, to_json(result))
+    print(to_json(summary))
     return result
 
 

@@ -73,8 +73,8 @@ def prompt_for(engine: Engine, text: str) -> Any:
 REFRESH_SECONDS = 0.5
 _TEXT = (  # a reversed column keeps its end in view
     '<div style="display: flex; flex-direction: column-reverse; height: 222px; overflow-y: auto; padding: 6px 10px; '
-    'border-radius: 6px; background: #8881"><pre class="strata-text" style="white-space: pre-wrap; '
-    'flex: none; word-break: normal; margin: 0 0 auto; font-size: 12px; line-height: 1.4; background: none">{}</pre></div>'
+    'border-radius: 6px; background: #8881"><pre class="strata-text" style="flex: none; margin: 0 0 auto; '
+    'white-space: pre-wrap; word-break: normal; font-size: 12px; line-height: 1.4; background: none">{}</pre></div>'
 )
 
 

@@ -20,11 +20,10 @@ import numpy as np
 
 from ..errors import FileError
 from ..experts.share import SHARE_RULES
-from ..files import atomic
 from .costs import DATA, Constants, constants_of, read_data
 from .machines import CARDS, PACKS, Machine, Pack, look_up
 from .predict import SHARES, Case, evaluate, share_by_rule
-from .results import Arm, Results
+from .results import Arm, Results, to_json, write_text
 
 # %% ../../nbs/lab/23_fit.ipynb #64dd1590
 class Measurement(NamedTuple):
@@ -214,7 +213,6 @@ def refit(folder: Path, output: Path = Path(str(DATA / "fitted.json"))) -> str:
         lines.append(
             f"{engine}: {len(measurements)} measurements, {groups} {unit}. Median error when held out: {listed}"
         )
-    with atomic(output) as partial:
-        partial.write_text(json.dumps({"version": 1, "engines": engines}, indent=1) + "\n", encoding="utf-8")
+    write_text(output, to_json({"version": 1, "engines": engines}))
     constants_of.cache_clear()
     return "\n".join(lines)

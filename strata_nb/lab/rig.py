@@ -15,7 +15,7 @@ import time
 from dataclasses import asdict, fields
 from datetime import UTC, datetime
 from functools import lru_cache
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, Self
 
@@ -179,7 +179,7 @@ def environment() -> dict[str, Any]:
         "installed_ram_bytes": psutil.virtual_memory().total,
         "cuda": torch.version.cuda,
         "versions": {
-            "strata_nb": version("strata_nb"),
+            "strata_nb": next((each.version for each in distributions(name="strata_nb")), "not installed"),
             "torch": torch.__version__,
             "python": platform.python_version(),
         },
