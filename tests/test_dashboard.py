@@ -5,12 +5,15 @@ import json
 import runpy
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import strata_nb as strata
+from strata_nb.experts.jobs import Rates
 from strata_nb.experts.policies import Lru
+from strata_nb.lab.dashboard import Dashboard
 from strata_nb.lab.rig import LIVE
 from strata_nb.model.draft import write_small_model
 
@@ -82,6 +85,21 @@ def test_the_prediction_follows_the_card(panel):
     slower = drawn(panel.chart, 1)
     panel.card.value = "RTX PRO 6000"
     assert (drawn(panel.chart, 1) > slower).all() and "RTX PRO 6000, predicted" in panel.figures.value
+
+
+def test_beside_a_gpu_nothing_is_predicted(engine):
+    class OnCard:
+        device, rates = SimpleNamespace(is_gpu=True, name="a card", pool=engine.device.pool), Rates(52.5, 41)
+
+        def __getattr__(self, name):
+            return getattr(engine, name)
+
+    panel = Dashboard(OnCard(), None, {"max_tokens": 10})
+    panel.start()
+    panel.wait()
+    assert "measured" in panel.figures.value and "predicted" not in panel.figures.value
+    assert not len(drawn(panel.chart, 1)) and panel.controls.named["link_gbs"].slider.value == 52.5
+    panel.close()
 
 
 def test_stop_keeps_the_text_and_the_engine(engine, panel):

@@ -27,7 +27,7 @@ class Constants:
     context_kb: float  # of VRAM for each token in the KV cache
     miss_scale: float  # the cached share that cuts the misses by e
     miss_shape: float
-    share_gain: float  # how much larger the cache seems when every miss crosses the link, and stays
+    share_gain: float  # the cache seems to grow as this power of the share, if what crosses the link stays
     width_loss: float  # how much smaller it seems to a wide window
     layer_kilocycles: float  # the latency of a layer's kernels
     row_cost: float  # what each further row adds to that
@@ -82,7 +82,7 @@ def slots_that_fit(constants: Constants, machine: Machine, pack: Pack, context: 
 
 
 def miss_rate(constants: Constants, cached: float, rows: float, shares: np.ndarray) -> np.ndarray:
-    seems = cached * (1 + constants.share_gain * shares) / rows**constants.width_loss
+    seems = cached * (shares + 0.01) ** constants.share_gain / rows**constants.width_loss
     return (1 - cached) * np.exp(-((seems / constants.miss_scale) ** constants.miss_shape))
 
 # %% ../../nbs/lab/21_costs.ipynb #1e843e7e

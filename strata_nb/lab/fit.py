@@ -103,11 +103,14 @@ def own_measurements(results: Results) -> Iterator[Measurement]:
         is_rule = isinstance(share, str)
         if not rates or chosen.keys() - _MODELLED or (is_rule and share not in SHARE_RULES):
             continue
+        pack = Pack(**setup["model"]["pack"])
+        if (pack.experts, pack.used) != (Pack.experts, Pack.used):  # the constants describe Flash-Next's routing
+            continue
         link = min(rates["link"], chosen.get("link_gbs", np.inf))
         machine = Machine(look_up("card", setup["device"], CARDS), link, rates["pool"])
         case = Case(
             machine.changed(chosen.get("vram", 0) / 2**30),
-            Pack(**setup["model"]["pack"]),
+            pack,
             expert_cache=resolved["expert_cache"],
             pcie_frac=share_by_rule(share, machine) if is_rule else share,
             rounds_down=is_rule,

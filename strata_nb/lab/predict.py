@@ -90,9 +90,12 @@ def evaluate(constants: Constants, case: Case, candidates: np.ndarray = SHARES) 
     slots = min(max(fit if case.expert_cache is None else case.expert_cache, 0), pack.count)
     shares = candidates if case.pcie_frac is None else np.append(candidates, case.pcie_frac)
     missed = costs.miss_rate(constants, slots / pack.count, rows, shares)
+    needed = costs.distinct_experts(pack, rows)
     if case.hit_rate is not None:
         missed = np.full_like(missed, 1 - case.hit_rate)
-    needed = costs.distinct_experts(pack, rows)
+    elif case.rounds_down and case.engine != "strata":  # less crosses the link than the share says, so less is admitted
+        linked = costs.layer_wait(constants, machine, pack, needed * missed, shares, True, 0 * shares).linked
+        missed = costs.miss_rate(constants, slots / pack.count, rows, linked / np.maximum(needed * missed, 1e-9))
     hits = costs.read_seconds(constants, machine, needed * (1 - missed) * pack.expert_bytes)
     wait = costs.layer_wait(
         constants, machine, pack, needed * missed, shares, case.rounds_down or case.engine == "strata", hits
