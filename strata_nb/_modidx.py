@@ -819,6 +819,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                            'strata_nb/model/transformer.py')},
             'strata_nb.ops.compile': { 'strata_nb.ops.compile._codebook': ('ops/compile.html#_codebook', 'strata_nb/ops/compile.py'),
                                        'strata_nb.ops.compile._grid': ('ops/compile.html#_grid', 'strata_nb/ops/compile.py'),
+                                       'strata_nb.ops.compile._library': ('ops/compile.html#_library', 'strata_nb/ops/compile.py'),
                                        'strata_nb.ops.compile._target': ('ops/compile.html#_target', 'strata_nb/ops/compile.py'),
                                        'strata_nb.ops.compile._with_includes': ( 'ops/compile.html#_with_includes',
                                                                                  'strata_nb/ops/compile.py'),

@@ -32,8 +32,8 @@ def lookup(tokens: np.ndarray, count: int) -> list[int]:
         ends, length = longer, length + 1
     return np.resize(tokens[ends[-1] + 1 :][:count], count).tolist() if length >= _SHORTEST_MATCH else []
 
-# %% ../../nbs/decode/05_drafters.ipynb #19ae18a0
-_HOPE, _HOPE_WEIGHT, _FADE = 0.7, 1.5, 0.99
+# %% ../../nbs/decode/05_drafters.ipynb #4d52d8ad
+_HOPE, _HOPE_WEIGHT, _FADE = 0.7, 1.5, 0.995
 
 
 class Acceptance:

@@ -220,11 +220,13 @@ class Windows:
     def settle(self) -> None:
         """Wait for the device, and take its word for what has run: Stop may have struck between any two lines."""
         self._wait(self.device.is_idle)
-        if self.collected + len(self.in_flight) == self.device.mailbox.finished:
-            self.drain()
-        self.collected = self.device.mailbox.launched = self.device.mailbox.finished
-        self.in_flight.clear()
-        self.position = int(cursor(self.device)[0])
+        try:
+            if self.collected + len(self.in_flight) == self.device.mailbox.finished:
+                self.drain()
+        finally:  # a policy or an observer of the user's may raise
+            self.collected = self.device.mailbox.launched = self.device.mailbox.finished
+            self.in_flight.clear()
+            self.position = int(cursor(self.device)[0])
 
     def close(self) -> None:
         """Let go of all memory, though a traceback or an unfinished stream may still hold this object."""

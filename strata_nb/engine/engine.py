@@ -113,7 +113,8 @@ class Engine:
         recording = Recording(self.model, self.drafter, self.store, self.device, kv)
         recording.record()
         for tensor, file in owners.items():
-            file.release(tensor)
+            if not self.model.ngram_table or tensor is not self.model.ngram_table.rows:  # which is never mapped in
+                file.release(tensor)
         self._windows = Windows(recording, self.plan.spare)
         self._windows.observers.append(self._observe)
         self._prefixes = Prefixes(self._windows, self.settings.prefix_cache)
@@ -344,6 +345,7 @@ class Engine:
         with self._lock:
             windows, self._windows = self._windows, None
             if windows:
+                windows.in_flight.clear()  # nothing is left to learn from them
                 with suppress(DeviceError):
                     windows.settle()
                 windows.close()

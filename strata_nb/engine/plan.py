@@ -24,7 +24,7 @@ from ..ops.pool import cgroup_limits
 
 # %% ../../nbs/engine/01_plan.ipynb #2c6f2000
 _DESKTOP = 512 << 20  # left to other programs when vram is auto
-_CODE = 160 << 20  # kernels, graphs and the allocator's rounding
+_CODE = 256 << 20  # kernels, graphs and the allocator's rounding
 LONGEST_CHUNK = 16384
 
 

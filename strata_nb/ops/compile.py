@@ -46,7 +46,8 @@ ffi.cdef("".join(f"void {kernel}(const void *, void *);" for kernel in KERNEL_AR
 def record_type(struct: str) -> np.dtype:
     """A struct of plain numbers as a numpy type."""
     codes = {"int": "i4", "long long": "i8"}
-    return np.dtype([(name, codes[field.type.cname]) for name, field in ffi.typeof(struct).fields], align=True)
+    members: Any = ffi.typeof(struct).fields
+    return np.dtype([(name, codes[field.type.cname]) for name, field in members], align=True)
 
 # %% ../../nbs/ops/00_compile.ipynb #a238299d
 _GRID_BIAS = 64  # makes every level positive, as the CPU's byte product wants
@@ -142,11 +143,14 @@ def _target(instructions: str) -> list[str]:
     return sorted(run_compiler(*INSTRUCTION_SETS[instructions], "-dM", "-E", "-x", "c", os.devnull).splitlines())
 
 
-_open_library = cache(lambda path: ffi.dlopen(str(path)))
-
-
 def compile_c(file: str, constants: Constants, instructions: str = "native") -> Any:
     """A file of `kernels/` as a loaded library."""
+    return _library(file, tuple(sorted(constants.items())), instructions)
+
+
+@cache
+def _library(file: str, pairs: tuple[tuple[str, int | str], ...], instructions: str) -> Any:
+    constants = dict(pairs)
     reorder = [] if "ROWS" in constants else ["-fassociative-math", "-fno-signed-zeros"]
     flags = [*_C_FLAGS, *INSTRUCTION_SETS[instructions], *reorder, *defines(constants)]
 
@@ -155,7 +159,7 @@ def compile_c(file: str, constants: Constants, instructions: str = "native") -> 
             Path(generated, "codebooks.h").write_text(codebooks())
             run_compiler(*flags, "-I", generated, "-x", "c", str(KERNELS / file), "-o", str(out), "-lm")
 
-    return _open_library(cached_build(file, (flags, _target(instructions)), ".so", build))
+    return ffi.dlopen(str(cached_build(file, (flags, _target(instructions)), ".so", build)))
 
 # %% ../../nbs/ops/00_compile.ipynb #de6c6709
 def compile_cuda(file: str, constants: Constants, architecture: int) -> bytes:

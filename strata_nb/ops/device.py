@@ -70,6 +70,8 @@ def compile_all(launches: Sequence[Launch], compiler: Callable[[str, Constants],
         formats[launch.file] |= {format.name for format in launch.formats}
     types = {file: {"TYPES": "".join(f"TYPE({name})" for name in sorted(names))} for file, names in formats.items()}
     keys = [(each.file, tuple({**each.constants, **types[each.file]}.items())) for each in launches]
+    if len(keys) == 1:
+        return [compiler(keys[0][0], dict(keys[0][1]))]
     slowest_first = sorted(dict.fromkeys(keys), key=lambda key: -len(formats[key[0]]))
     with ThreadPoolExecutor(usable_cores()) as threads:
         modules = {key: threads.submit(compiler, key[0], dict(key[1])) for key in slowest_first}

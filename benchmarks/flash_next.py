@@ -1,0 +1,159 @@
+"""Every figure of the benchmarks page that needs a card, measured on the twin of Flash-Next.
+
+    python benchmarks/flash_next.py [STAGE ...] [--scratch /dev/shm] [--disk DIR] [--folder DIR]
+
+The twin is written to `scratch`, which needs 50 GB, and the engine needs as much RAM again. Each measurement is a
+sweep, saved as JSON. What a stage cost in time and memory goes into STAGE.json.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+import strata_nb as strata
+from strata_nb.engine.settings import Settings
+from strata_nb.lab.bench import bench, walk
+from strata_nb.lab.rig import environment
+from strata_nb.lab.sweep import digest
+from strata_nb.weights.gguf import LazyTensor, ModelFile, write_gguf
+
+HERE = Path(__file__).parent
+TABLE, TABLE_HEADS = "per_layer_token_embd.weight", 20_000_003 + 2 * np.arange(16, dtype="u8")
+
+
+class Stages:
+    def __init__(self, wanted, scratch, disk, folder):
+        self.twin, self.table, self.folder = scratch / "twin.gguf", disk / "twin-table.gguf", folder
+        self.wanted, self._written = wanted, None
+
+    def write_twin(self, *flags):
+        if self._written != flags:
+            subprocess.run([sys.executable, HERE / "twin.py", self.twin, *flags], check=True)
+            self._written = flags
+
+    @contextmanager
+    def engine(self, name, file=None, **settings):
+        """A loaded engine, with the card's memory polled for as long as it lives."""
+        poll = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits", "-lms", "200"]
+        watcher, began = subprocess.Popen(poll, stdout=subprocess.PIPE), time.perf_counter()
+        try:
+            with strata.Engine(file or ModelFile(self.twin), Settings().changed(settings)) as engine:
+                costs = {"load_seconds": time.perf_counter() - began, "expert_bytes": engine.store.nbytes}
+                yield engine
+                costs["ram_bytes"] = psutil.Process().memory_info().rss
+        finally:
+            watcher.terminate()
+        costs["peak_vram_bytes"] = max(map(int, watcher.communicate()[0].split())) << 20
+        print(name, costs, flush=True)
+        record = {"version": 1, "settings": settings, "device": engine.device.name, **costs, **environment()}
+        (self.folder / f"{name}.json").write_text(json.dumps(record, indent=1) + "\n")
+
+    def keep(self, name, results):
+        results.save(self.folder / f"{name}.json")
+        names = "decode_tps", "prefill_tps", "tokens_per_window", "hit_rate", "pcie_frac", "followed_walk"
+        for arm in results.measured_arms:
+            figures = {each: round(arm.median(each), 3) for each in names if each in arm.runs[0]}
+            print(f"  {name} {arm.setup['chosen'] if len(results.arms) > 1 else ''} {figures}", flush=True)
+
+    def walks(self, name, engine, prompt, tokens, starts, warmups=0, **settings):
+        texts = [walk(start, prompt + tokens) for start in starts]
+        prompts = [text[:prompt] for text in texts]
+        results = strata.sweep(engine, prompts, max_tokens=tokens, repeats=1, warmups=warmups, **settings)
+        for arm in results.measured_arms:
+            for run, text in zip(arm.runs, texts, strict=False):
+                run["followed_walk"] = run["digest"] == digest(text[prompt:])
+        self.keep(name, results)
+
+    def protocol(self, name, engine):
+        self.keep(f"{name}-default", bench(engine))
+        self.keep(f"{name}-plain", bench(engine, spec=1))
+
+    def prompts(self, name, engine):
+        self.walks(f"{name}-64", engine, 64, 2, [20000, 30000, 40000, 50000, 60000], warmups=walk(0, 64))
+        self.walks(f"{name}-32K", engine, 32768, 256, [20000])
+
+    def all(self):
+        self.write_twin()
+        with self.engine("all", context=33792) as engine:
+            self.protocol("all", engine)
+            self.prompts("all", engine)
+
+    def small(self):
+        self.write_twin()
+        with self.engine("12GiB", vram="12GiB", context=33792) as engine:
+            self.protocol("12GiB", engine)
+            self.prompts("12GiB", engine)
+            if "lab" in self.wanted:
+                from dashboard_cost import dashboard_cost
+                from share_search import share_search
+
+                dashboard_cost(engine, self.folder / "dashboard_cost.json")
+                share_search(engine, self.folder / "share_search", expert_cache=min(4400, engine.plan.slots))
+
+    def medium(self):
+        self.write_twin()
+        with self.engine("24GiB", vram="24GiB", context=1 << 20) as engine:
+            self.protocol("24GiB", engine)
+            self.walks("24GiB-32K", engine, 32768, 2, [20000], spec=1)
+            self.walks("24GiB-128K", engine, 131072, 512, [20000], spec=1)
+            if "million" in self.wanted:
+                self.walks("24GiB-1M", engine, (1 << 20) - 128, 128, [0], spec=1)
+
+    def disk(self):
+        """With an n-gram table of the real size on a disk, and none of it in the page cache."""
+        self.write_twin()
+        file = ModelFile(self.twin)
+        if not self.table.exists():
+            write_table(self.table, file.tensors[TABLE])
+        with self.table.open("rb") as opened:
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        file.tensors[TABLE] = ModelFile(self.table).tensors[TABLE]
+        file.metadata["qwen4exp.ple.head_vocab_sizes"] = TABLE_HEADS
+        file.metadata["qwen4exp.ple.head_offsets"] = TABLE_HEADS.cumsum() - TABLE_HEADS
+        with self.engine("disk", file, vram="24GiB", context=33792) as engine:
+            self.walks("disk-4K", engine, 4096, 256, [20000])
+            self.walks("disk-32K", engine, 32768, 2, [30000])
+
+    def poor_drafts(self):
+        self.write_twin("--accept", "0.2")
+        with self.engine("accept-0.2", context=4608) as engine:
+            self.protocol("accept-0.2-all", engine)
+            engine.tune(expert_cache=3900)
+            self.protocol("accept-0.2-3900", engine)
+
+    def packs(self):
+        for pack in ("Q2_0", "IQ2_XS", "IQ3_S", "UD-IQ4_XS"):
+            self.write_twin("--pack", pack, "--layers", "32" if pack == "UD-IQ4_XS" else "48")
+            with self.engine(pack, vram="12GiB", context=4608) as engine:
+                self.keep(f"{pack}-12GiB", bench(engine, runs=1))
+
+
+def write_table(path, small):
+    """The twin's small table, over and over."""
+    rows = int(TABLE_HEADS.sum())
+    pieces = (small.data[: rows - done] for done in range(0, rows, len(small.data)))
+    write_gguf(path, {}, [LazyTensor(TABLE, small.format, (rows, small.shape[1]), pieces)])
+
+
+STAGES = ["all", "small", "lab", "medium", "million", "disk", "poor_drafts", "packs"]
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("stages", nargs="*", help=f"Of {', '.join(STAGES)}. lab is part of small, million of medium.")
+    parser.add_argument("--scratch", type=Path, default=Path("/dev/shm"))
+    parser.add_argument("--disk", type=Path, default=Path("."), help="Where to write the n-gram table of 28.8 GB.")
+    parser.add_argument("--folder", type=Path, default=HERE / "results/h200")
+    arguments = parser.parse_args()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    stages = Stages(arguments.stages or STAGES, arguments.scratch, arguments.disk, arguments.folder)
+    for stage in stages.wanted:
+        if stage not in ("lab", "million"):
+            getattr(stages, stage)()
