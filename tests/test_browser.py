@@ -10,7 +10,9 @@ from strata_nb.model.draft import write_small_model
 
 OPEN = """
 import time, strata_nb as strata
-engine = strata.load("small.gguf", pool_workers=1, spec=1, context=16384)
+engine = strata.load("small.gguf", pool_workers=1, spec=1, context=16384, pcie_frac=0.333)
+shares = set()  # the first lies between the slider's steps, and showing it must not round it
+engine.observers.append(lambda report: shares.add(engine.settings.pcie_frac))
 engine.observers.append(lambda report: time.sleep(0.02))  # so that the reply outlasts the test
 panel = strata.dashboard(engine, max_tokens=16000, temperature=1, seed=5)
 panel
@@ -19,7 +21,7 @@ CHECK = """
 stats, tokens = panel.reply.stats, panel.reply.tokens
 with strata.load("small.gguf", pool_workers=1, context=16384) as untouched:
     expected = untouched.generate([1, 2, 3], len(tokens), temperature=1, seed=5).tokens
-print("settings", stats.expert_cache, stats.pcie_frac)
+print("settings", stats.expert_cache, stats.pcie_frac, sorted(shares))
 print("untouched", *expected)
 """
 # The last value that each named trace has drawn, and the share of the map that is cached.
@@ -77,7 +79,7 @@ def test_sliders_move_the_figures_and_not_the_text(tmp_path):
         run_cell(page, 1)
         printed = page.locator(".jp-OutputArea-output", has_text="untouched ")
         settings, untouched = printed.inner_text().strip().splitlines()
-        assert settings == "settings 64 1.0"
+        assert settings == "settings 64 1.0 [0.0, 0.333, 1.0]"
         assert len(shown) > 20 and shown == untouched.split()[1:]
 
         run_cell(page, 2)

@@ -177,6 +177,8 @@ def test_bad_sweeps_fail_before_any_run(engine, tmp_path):
         ({"arms": [{"spec": 1}], "spec": [2]}, "Give it once"),
         ({"quant": ["Q8_0", "Q4_0"]}, "Give their source"),
         ({"repeats": 0}, "repeats must be"),
+        ({"prompts": [None]}, "prompts must be"),
+        ({"warmup_with": 3}, "warmup_with must be"),
         ({"prompts": []}, "prompts must be"),
         ({"prompts": "text"}, "no tokenizer"),
         ({"prompts": [[1, 2], [999]]}, "outside the vocabulary"),

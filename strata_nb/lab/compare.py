@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Comparison', 'compare']
 
-# %% ../../nbs/lab/16_compare.ipynb #f0f246b5
+# %% ../../nbs/lab/16_compare.ipynb #ffa04217
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -42,8 +43,8 @@ class Comparison:
             surprises = (-each.gather(1, came[:, None])[:, 0] for each in (q, p))
             parts.append(torch.stack([(p.exp() * (p - q)).sum(1), p.argmax(1) == q.argmax(1), *surprises]))
         by_token = torch.cat(parts, 1).numpy()
-        means = by_token.mean(1)
-        return cls(len(ids) - 1, *means[:2].tolist(), *np.exp(means[2:]).tolist(), by_token[0])  # type: ignore[call-arg]
+        kl, top1, *surprise = by_token.mean(1).tolist()
+        return cls(len(ids) - 1, kl, top1, math.exp(surprise[0]), math.exp(surprise[1]), by_token[0])
 
     def _repr_html_(self) -> str:
         rows = {

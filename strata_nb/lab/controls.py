@@ -39,15 +39,9 @@ class Control(widgets.HBox):
         self.slider = self.menu = self.box = None
         if limits:
             kind = widgets.IntSlider if isinstance(limits[2], int) else widgets.FloatSlider
-            # Only these two are cheap enough to change at every step of a drag.
-            eager = name in ("pcie_frac", "spec_min_p")
-            self.slider = kind(
-                min=limits[0],
-                max=limits[1],
-                step=limits[2],
-                continuous_update=eager,
-                layout={"flex": "1", "width": "0"},
-            )
+            # A continuous slider would round a value that it is only shown, and send that back as an edit.
+            self.slider = kind(min=limits[0], max=limits[1], step=limits[2], continuous_update=False)
+            self.slider.layout = widgets.Layout(flex="1", width="0")
         if name in NAMED or (limits and self._choices):
             self.menu = widgets.Dropdown(options=self._options(), layout={"width": "92px" if limits else "160px"})
         elif not limits:

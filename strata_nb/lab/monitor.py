@@ -79,7 +79,7 @@ class Monitor:
         return bool(reports or changes)
 
     def _mark(self, changes: dict[str, Any]) -> None:
-        """Changes with no window between them share a mark, and so do the steps of one drag."""
+        """Changes with no window between them share a mark, and so do quick steps of one slider."""
         clock, last = self.clock, self.marks[-1] if self.marks else None
         if last and (last.clock == clock or (last.changes.keys() == changes.keys() and clock - last.clock < 1.25)):
             clock, changes = last.clock, self.marks.pop().changes | changes

@@ -141,10 +141,12 @@ _SETTINGS = ["vram", "link_gbs", "pool_workers", "expert_cache", "pcie_frac", "s
 
 
 def _machine(card: str | Card | Machine, cpu: str | Cpu | None, workers: int | None) -> Machine:
-    whole = card if isinstance(card, Machine) else MACHINES.get(card)  # type: ignore[arg-type]
-    if whole and (cpu or workers):
+    card = MACHINES.get(card, card) if isinstance(card, str) else card
+    if not isinstance(card, Machine):
+        return Machine.of(card, cpu or "desktop", workers)
+    if cpu or workers:
         raise SettingError("This machine has its pool already. Change it with pool_gbs, or name a card and a cpu.")
-    return whole or Machine.of(card, cpu or "desktop", workers)  # type: ignore[arg-type]
+    return card
 
 
 def predict(

@@ -10,6 +10,7 @@ import hashlib
 import itertools
 import os
 import time
+import warnings
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -22,14 +23,19 @@ from tqdm.auto import tqdm
 from ..decode.reply import Reply
 from ..decode.windows import Report
 from ..engine.engine import Engine
-from ..errors import PromptError, SettingError
+from ..errors import FileError, PromptError, SettingError
 from .machines import checked_count, positive
 from .results import Arm, Results, check_writable, explain
 from .rig import Model, Rig, describe, environment, plain, retune
 
-# %% ../../nbs/lab/13_sweep.ipynb #d0a7318b
+# %% ../../nbs/lab/13_sweep.ipynb #4ecf57cf
+def _as_python(value: Any) -> Any:
+    """Arrays and tensors become lists, and their numbers Python's."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def _is_axis(values: Any) -> bool:
-    return isinstance(values, list | tuple | range) or getattr(values, "ndim", 0) > 0
+    return isinstance(_as_python(values), list | tuple | range)
 
 
 def expand(arms: Iterable[Mapping[str, Any]] | None, grid: dict[str, Any]) -> list[dict[str, Any]]:
@@ -37,7 +43,7 @@ def expand(arms: Iterable[Mapping[str, Any]] | None, grid: dict[str, Any]) -> li
     listed = [{}] if arms is None else list(arms) if isinstance(arms, Iterable) else []
     if not listed or not all(isinstance(arm, Mapping) for arm in listed):
         raise SettingError(f'arms must be a list of settings, such as [{{"spec": 1}}, {{"spec": 4}}], not {arms!r}.')
-    axes = {name: getattr(values, "tolist", lambda v=values: v)() for name, values in grid.items() if _is_axis(values)}
+    axes = {name: _as_python(values) for name, values in grid.items() if _is_axis(values)}
     for name in grid:
         if name in axes and not axes[name]:
             raise SettingError(f"{name} has no values to sweep.")
@@ -133,19 +139,21 @@ class Protocol:
             arm.setup = arm.setup or describe(engine, run["expert_cache"])
             arm.runs.append(run)
 
-# %% ../../nbs/lab/13_sweep.ipynb #2cc286ba
-def _prompt_list(name: str, prompts: Any) -> list[Any]:
+# %% ../../nbs/lab/13_sweep.ipynb #c3c3d43d
+def _prompt_list(name: str, given: Any) -> list[Any]:
     """One prompt, as text, ids or messages, or a list of them."""
-    prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
-    if not isinstance(prompts, Sequence) or not prompts:
-        raise PromptError(f"{name} must be a text, a list of token ids, or a list of either, not {prompts!r}.")
-    single = isinstance(prompts, str) or isinstance(prompts[0], int | np.integer | Mapping)
-    return [prompts] if single else [each.tolist() if hasattr(each, "tolist") else each for each in prompts]
+    prompts = _as_python(given)
+    if isinstance(prompts, Sequence) and prompts:
+        single = isinstance(prompts, str) or isinstance(_as_python(prompts[0]), int | Mapping)
+        prompts = [prompts] if single else [*map(_as_python, prompts)]
+        if all(isinstance(each, Sequence) for each in prompts):
+            return prompts
+    raise PromptError(f"{name} must be a text, a list of token ids, or a list of either, not {given!r}.")
 
 
 def _recorded(prompt: Any) -> Any:
     """A prompt as the results keep it: whole if it is short, or else its start, its length and its digest."""
-    kept = prompt if isinstance(prompt, str) else [int(each) if np.isscalar(each) else str(each) for each in prompt]  # type: ignore[arg-type]
+    kept = prompt if isinstance(prompt, str) else [plain(_as_python(each)) for each in prompt]
     if len(kept) <= (4096 if isinstance(prompt, str) else 64):
         return kept
     return {"start": kept[:16], "length": len(kept), "digest": digest(list(str(kept).encode()))}
@@ -172,6 +180,8 @@ def sweep(
     and a `max_tokens` for them alone, so that all arms can start from one cache. No visit begins that would end after
     `seconds`, going by the mean so far. `path` is a JSON file that is kept up to date.
     """
+    if not isinstance(warmup_with, Mapping | None):
+        raise SettingError(f"warmup_with must be a dict of settings, not {warmup_with!r}.")
     protocol = Protocol(
         None if prompts is None else _prompt_list("prompts", prompts),
         checked_count("warmups", warmups, 0) if isinstance(warmups, int | float) else _prompt_list("warmups", warmups),
@@ -203,14 +213,20 @@ def sweep(
                 if done and (time.monotonic() - began) * (done + 1) / done > limit:
                     break
                 _visit(rig, changes[index], protocol, results.arms[index], repeat, results)
-                if path:
-                    results.save(path)
+                _keep(results, path)
             else:
                 results.complete = True
         finally:
-            if path and results.measured_arms:
-                results.save(path)
+            _keep(results, path)
     return results
+
+
+def _keep(results: Results, path: str | os.PathLike[str] | None) -> None:
+    try:
+        if path and results.measured_arms:
+            results.save(path)
+    except FileError as error:  # a full disk must not cost the results that are still in memory
+        warnings.warn(str(error), stacklevel=3)
 
 
 def _visit(rig: Rig, changes: dict[str, Any], protocol: Protocol, arm: Arm, repeat: int, results: Results) -> None:
