@@ -153,7 +153,9 @@ def test_a_large_tensor_is_never_whole_in_memory(tmp_path):
     [
         ({"model_type": "llama"}, "llama.*granitemoe"),
         ({"quantization_config": {"quant_method": "fp8"}}, "already quantised"),
-        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4}}, "yarn"),
+        ({"rope_parameters": {"rope_type": "llama3", "rope_theta": 1e4}}, "llama3"),
+        ({"rope_parameters": None, "rope_scaling": {"type": "linear", "factor": 2}}, "linear"),
+        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2, "beta_fast": 8}}, "beta_fast"),
         ({"rope_parameters": None}, "rope_theta"),
         ({"norm_topk_prob": False}, "norm_topk_prob"),
         ({"num_experts": 13}, "part 12"),

@@ -22,6 +22,7 @@ ARCHITECTURES = {
     "qwen3_moe": "qwen3moe",
     "granitemoe": "granitemoe",
 }
+_YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": None, "mscale_all_dim": None}
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -42,11 +43,13 @@ def read_config(folder: Path) -> tuple[str, dict[str, Any]]:
         raise FileError(f"{folder} is a {kind} model. Supported mixtures of experts: {', '.join(ARCHITECTURES)}.")
     if config.get("quantization_config"):
         raise FileError(f"{folder} is already quantised. Use the model's BF16 checkpoint, or a GGUF of it.")
-    needed = {"hidden_act": "silu", "rope_type": "default", "type": "default", "norm_topk_prob": True}
+    config.setdefault("rope_type", config.get("type", "default"))
+    needed: dict[str, Any] = {"hidden_act": "silu", "norm_topk_prob": True}
+    needed |= _YARN_DEFAULTS if config["rope_type"] == "yarn" else {"rope_type": "default"}
     if kind == "qwen4_exp":
         needed["output_gate_type"] = "sigmoid"
     for key, value in needed.items():
-        if config.get(key, value) != value:
+        if config.get(key) not in (None, value):
             raise FileError(f"{folder} sets {key} to {config[key]!r}. Only {value!r} is supported.")
     return ARCHITECTURES[kind], config
 
@@ -105,6 +108,11 @@ def model_metadata(architecture: str, config: dict[str, Any], draft_layers: int 
     }
     if draft_layers:
         keys["nextn_predict_layers"] = draft_layers
+    if config["rope_type"] == "yarn":
+        trained = config.get("original_max_position_embeddings") or keys["context_length"]
+        factor = float(config.get("factor") or keys["context_length"] / trained)
+        keys |= {"rope.scaling.type": "yarn", "rope.scaling.factor": factor}
+        keys["rope.scaling.original_context_length"] = trained
     if "intermediate_size" in config:
         keys["feed_forward_length"] = config["intermediate_size"]
     if architecture == "granitemoe":
