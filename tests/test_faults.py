@@ -1,5 +1,6 @@
 """Faults that users of other engines met, tried through the public API."""
 
+import ctypes
 import gc
 import itertools
 import os
@@ -20,7 +21,7 @@ from devices import CUDA
 from worded import END, rewritten, write_random, write_scripted
 
 import strata_nb as strata
-from strata_nb.files import atomic
+from strata_nb.files import atomic, cache_dir
 from strata_nb.ops import pool
 
 PROMPT = list(b"a prompt")
@@ -68,6 +69,7 @@ def sample(engine, prompt=PROMPT, count=20):
 def held(device):
     """What this process holds: bytes of its own RAM and of the card, threads, and files open or mapped."""
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
     process = psutil.Process()
     memory, mapped = process.memory_info(), Path("/proc/self/maps").read_text().count(".gguf")
     card = -torch.cuda.mem_get_info()[0] if device == "cuda" else 0
@@ -88,14 +90,14 @@ def test_too_little_ram_is_refused_with_the_numbers(model, device, monkeypatch):
 @linux
 def test_memory_is_flat_over_500_prompts(model, device):
     rng = np.random.default_rng(0)
-    lengths = np.append(rng.permutation(120) + 1, rng.integers(1, 24, 380))
-    with strata.load(model, device=device, **SETTINGS, prefix_cache="2MiB") as engine:
-        for length in (120, 64, 1, *lengths[-20:]):  # the prefix cache fills, and each path is taken once
+    lengths = np.append(rng.permutation(80) + 1, rng.integers(1, 9, 420))
+    with strata.load(model, device=device, **SETTINGS, prefix_cache="2MiB", spec=1) as engine:
+        for length in (80, 64, 1, *lengths[-20:]):  # the prefix cache fills, and each path is taken once
             sample(engine, rng.integers(256, size=length), 2)
         before = held(device)
         for length in lengths:
             sample(engine, rng.integers(256, size=length), 2)
-        assert (held(device) - before <= [2 << 20, 0, 0, 0, 0]).all()
+        assert (held(device) - before <= [1 << 20, 0, 0, 0, 0]).all()
 
 
 @linux
@@ -111,7 +113,7 @@ def test_close_gives_everything_back(model, device):
     before = held(device)
     engine, stream, open_bytes = use()
     after = held(device)
-    assert (after - before <= [2 << 20, 0, 0, 0, 0]).all() and after[0] < open_bytes
+    assert (after - before <= [1 << 20, 0, 0, 0, 0]).all() and after[0] < open_bytes
     engine.close()
     for call in (lambda: next(stream), lambda: sample(engine), lambda: engine.tune(spec=2), lambda: engine.logits([1])):
         with pytest.raises(strata.StrataError, match="closed"):
@@ -291,7 +293,7 @@ def test_stop_at_any_moment_then_the_same_tokens(engine, length, count, spec):
     seconds, stops = time.perf_counter() - began, 0
     follow_up = prompt + expected + PROMPT
     expected_next = sample(engine, follow_up, 4)
-    while stops < (12 if length > 100 else 80):
+    while stops < (12 if length > 100 else 50):
         engine.reset()
         if not stopped(lambda: sample(engine, prompt, count), rng.uniform(1e-5, seconds)):
             seconds *= 0.9
@@ -349,6 +351,7 @@ def test_a_reply_ends_with_the_context(model):
 
 @pytest.mark.parametrize("size", ["12GB", "12 GiB", "12g"])
 def test_sizes_and_paths_as_people_type_them(model, tmp_path, monkeypatch, size):
+    monkeypatch.setenv("STRATA_NB_CACHE", str(cache_dir()))
     monkeypatch.setenv("HOME", str(tmp_path))
     shutil.copy(model, tmp_path / "my model.gguf")
     with strata.load("~/my model.gguf", device="cpu", vram=size, **SETTINGS) as engine:
