@@ -118,11 +118,11 @@ def engine(tmp_path_factory):
         yield engine
 
 
-def processed(engine, reply, presence_penalty=0, frequency_penalty=0, **options):
+def processed(engine, prompt, reply, presence_penalty=0, frequency_penalty=0, **options):
     """The scores that each token of a reply was drawn from. transformers lacks two penalties: they are OpenAI's."""
-    text, rows = torch.tensor(PROMPT + reply), []
-    for end, scores in enumerate(engine.logits(text, window=8)[len(PROMPT) - 1 : -1, None], len(PROMPT)):
-        counts = text[len(PROMPT) : end].bincount(minlength=scores.shape[1])
+    text, rows = torch.tensor(prompt + reply), []
+    for end, scores in enumerate(engine.logits(text, window=8)[len(prompt) - 1 : -1, None], len(prompt)):
+        counts = text[len(prompt) : end].bincount(minlength=scores.shape[1])
         for name, processor in PROCESSORS.items():
             if options.get(name):
                 scores = processor(options[name])(text[None, :end], scores)
@@ -144,7 +144,7 @@ def processed(engine, reply, presence_penalty=0, frequency_penalty=0, **options)
 )
 def test_penalties(engine, penalties):
     reply = engine.generate(PROMPT, 100, temperature=0, **penalties).tokens
-    assert reply == processed(engine, reply, **penalties).argmax(1).tolist()
+    assert reply == processed(engine, PROMPT, reply, **penalties).argmax(1).tolist()
     assert reply != engine.generate(PROMPT, 100, temperature=0).tokens
 
 
@@ -158,9 +158,9 @@ def assert_drawn_from(probabilities, tokens):
     assert ((counts - expected) ** 2 / expected).sum() < 43.8  # chi-squared with 19 degrees of freedom, p = 0.001
 
 
-def draws(engine, seeds, **options):
-    replies = [engine.generate(PROMPT, 100, seed=seed, **options) for seed in range(seeds)]
-    probabilities = torch.cat([processed(engine, reply.tokens, **options) for reply in replies]).softmax(1)
+def draws(engine, seeds, prompt=PROMPT, **options):
+    replies = [engine.generate(prompt, 100, seed=seed, ignore_eos=True, **options) for seed in range(seeds)]
+    probabilities = torch.cat([processed(engine, prompt, reply.tokens, **options) for reply in replies]).softmax(1)
     return probabilities, torch.tensor([reply.tokens for reply in replies]).flatten(), replies
 
 
@@ -186,3 +186,11 @@ def test_sampled_text_with_drafts_keeps_the_distribution(engine):
     assert all(0 < reply.stats.accepted < reply.stats.drafted for reply in replies)
     with pytest.raises(AssertionError):  # the test can see a temperature that is off by a third
         assert_drawn_from((probabilities.log() * 1.5).softmax(1), tokens)
+
+
+def test_a_trained_mtp_layers_drafts_are_accepted_and_keep_the_distribution():
+    with strata.load("pocket", device="cpu", pool_workers=1, context=128, spec=4, drafter="mtp") as engine:
+        prompt = engine.tokenizer.encode("class Stack:\n    def __init__(self")
+        probabilities, tokens, replies = draws(engine, 6, prompt, **FILTERS)
+    assert_drawn_from(probabilities, tokens)
+    assert sum(reply.stats.accepted for reply in replies) > 0.2 * sum(reply.stats.drafted for reply in replies) > 0
