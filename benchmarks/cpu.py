@@ -123,7 +123,11 @@ if __name__ == "__main__":
     main()
 '''
 EDITED = SOURCE.replace("LOW_STOCK = 5", "LOW_STOCK = 10")
-REQUEST = f"```python\n{SOURCE}```\n\nChange LOW_STOCK to 10. Write out the whole file again, with nothing else changed."
+REQUEST = (
+    f"```python\n{SOURCE}```\n\nChange LOW_STOCK to 10. Write out the whole file again, with nothing else changed."
+)
+# Without a system message, Granite's template writes one with the date in it.
+MESSAGES = [{"role": "system", "content": "You are a helpful assistant."}, {"role": "user", "content": REQUEST}]
 
 
 def theirs(llama_bench, model, threads):
@@ -168,7 +172,7 @@ def edit(model, threads):
         for name, spec in {"plain": 1, "default": "auto"}.items():
             engine.tune(spec=spec)
             engine.reset()
-            replies[name] = engine.chat([{"role": "user", "content": REQUEST}], temperature=0)
+            replies[name] = engine.chat(MESSAGES, temperature=0)
             stats = replies[name].stats
             seconds[name] = stats.prefilled / stats.prefill_tps + stats.decoded / stats.decode_tps
     plain, default = replies.values()

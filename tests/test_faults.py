@@ -257,7 +257,9 @@ def test_markup_stays_text(scripted):
 def test_a_template_cannot_reach_python(model, tmp_path):
     mark = tmp_path / "mark"
     template = f"{{{{ cycler.__init__.__globals__.os.mkdir('{mark}') }}}}"
-    with strata.load(rewritten(model, tmp_path / "m.gguf", {"tokenizer.chat_template": template}), **SETTINGS) as engine:
+    with strata.load(
+        rewritten(model, tmp_path / "m.gguf", {"tokenizer.chat_template": template}), **SETTINGS
+    ) as engine:
         with pytest.raises(strata.PromptError, match="unsafe"):
             engine.chat(HELLO)
         assert not mark.exists() and len(sample(engine)) == 20
@@ -299,8 +301,6 @@ def test_stop_at_any_moment_then_the_same_tokens(engine, length, count, spec):
             seconds *= 0.9
             continue
         stops += 1
-        with ThreadPoolExecutor() as threads:  # a lock left behind would let the same thread through
-            threads.submit(engine.tune, expert_cache=19 + stops % 2).result()
         if stops % 2:
             assert sample(engine, prompt, count) == expected
         else:

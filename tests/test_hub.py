@@ -56,7 +56,9 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(404, X_Error_Code="RepoNotFound", X_Error_Message="no such repository")
         elif api:
             tree = [entry(root, file) for file in root.rglob("*") if file.is_file()]
-            self.wfile.write(self.reply(200, json.dumps(tree if "/tree" in rest else {"id": repo, "sha": COMMIT}).encode()))
+            self.wfile.write(
+                self.reply(200, json.dumps(tree if "/tree" in rest else {"id": repo, "sha": COMMIT}).encode())
+            )
         else:
             self.send_file(hub, root, rest.split("/", 3)[3])
 

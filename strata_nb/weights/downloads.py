@@ -83,9 +83,8 @@ def _fill_blob(file: RemoteFile) -> None:
                     bar.update(out.write(piece))
             except Exception as error:  # the client's errors and its HTTP library's share no base
                 if out.tell() == start:
-                    raise FileError(
-                        f"Fetching {file.name} stopped at {gb(start)} of {gb(file.size)}: {error}. Load it again to resume."
-                    ) from error
+                    problem = f"Fetching {file.name} stopped at {gb(start)} of {gb(file.size)}: {error}"
+                    raise FileError(f"{problem}. Load it again to resume.") from error
     with file.partial.open("rb") as whole:
         is_sound = hashlib.file_digest(whole, "sha256").hexdigest() == file.sha256
     if not is_sound:
