@@ -1,5 +1,7 @@
 """What the fixtures do not cover, against transformers itself: Granite, YaRN, Qwen3.6's MTP layer and the sampler."""
 
+import heapq
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,7 @@ from transformers.modeling_layers import MtpModel
 
 import strata_nb as strata
 from strata_nb.weights.convert import convert
+from strata_nb.weights.hub import DEFAULT_MODEL
 
 TOKENS = np.random.default_rng(0).integers(256, size=96)
 TRAINED = 32
@@ -194,3 +197,13 @@ def test_a_trained_mtp_layers_drafts_are_accepted_and_keep_the_distribution():
         probabilities, tokens, replies = draws(engine, 6, prompt, **FILTERS)
     assert_drawn_from(probabilities, tokens)
     assert sum(reply.stats.accepted for reply in replies) > 0.2 * sum(reply.stats.drafted for reply in replies) > 0
+
+
+def test_granite_at_q8_0_on_real_text():
+    """benchmarks/granite.py does this at length."""
+    with strata.load(context=256) as engine:
+        ids = engine.tokenizer.encode(heapq.__about__)[:128]
+        found = engine.logits(ids).log_softmax(1)
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32).requires_grad_(False)
+    expected = oracle(torch.tensor([ids])).logits[0].log_softmax(1)
+    assert torch.nn.functional.kl_div(found, expected, reduction="batchmean", log_target=True) < 0.02
