@@ -16,7 +16,8 @@ from pathlib import Path
 import numpy as np
 
 import strata_nb as strata
-from strata_nb.lab.bench import describe, save
+from strata_nb.files import atomic
+from strata_nb.lab.rig import describe, environment
 from strata_nb.ops.pool import default_workers
 
 PROMPT, REPLY = 512, 64
@@ -157,7 +158,7 @@ def race(llama_bench, model, threads, rounds):
         for seed in range(rounds):
             runs["ours"].append(ours(engine, seed))
             runs["llama.cpp"].append(theirs(llama_bench, model, threads))
-        result = describe(engine) | {"runs": runs}
+        result = describe(engine, slots=0) | {"runs": runs}
     for name in ("prefill_tps", "decode_tps"):
         speeds = medians(runs, name)
         result[name] = speeds | {"ratio": speeds["ours"] / speeds["llama.cpp"]}
@@ -198,7 +199,9 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     races = [race(arguments.llama_bench, model, arguments.threads, arguments.rounds) for model in arguments.models]
     edited = edit(arguments.models[0], arguments.threads)
-    save({"prompt": PROMPT, "reply": REPLY, "models": races, "edit": edited}, arguments.out)
+    result = environment() | {"prompt": PROMPT, "reply": REPLY, "models": races, "edit": edited}
+    with atomic(arguments.out) as partial:
+        partial.write_text(json.dumps(result, indent=1) + "\n")
     print(f"Wrote {arguments.out}")
     if not (edited["same_text"] and edited["edited_rightly"]):
         raise SystemExit("The edit's figures do not count: the two replies differ, or are not the edited file.")

@@ -9,6 +9,7 @@ The texts are the start of Python's language reference and of two of its modules
 import argparse
 import heapq
 import inspect
+import json
 import textwrap
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -17,8 +18,9 @@ import torch
 import transformers
 
 import strata_nb as strata
-from strata_nb.lab.bench import describe, save
+from strata_nb.files import atomic
 from strata_nb.lab.needle import Trial, haystack, needle, needle_prompt
+from strata_nb.lab.rig import describe, environment
 from strata_nb.weights.hub import DEFAULT_MODEL
 
 TEXTS = {"reference": topics["execmodel"], "heapq": heapq.__about__, "textwrap": inspect.getsource(textwrap)}
@@ -57,8 +59,8 @@ def measure(gguf, **settings):
     oracle = transformers.AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
     settings["context"] = NEEDLE_TOKENS + REPLY_TOKENS
     with strata.load(**settings) as engine:
-        tokenizer, result = engine.tokenizer, describe(engine)
-        result["versions"]["transformers"] = transformers.__version__
+        tokenizer, result = engine.tokenizer, describe(engine, engine.plan.slots * engine.device.is_gpu)
+        result |= environment() | {"transformers": transformers.__version__}
         texts = [tokenizer.encode(text)[:TOKENS] for text in TEXTS.values()]
         long_text = tokenizer.encode(TEXTS["reference"] + TEXTS["heapq"])[:KV_TOKENS]
         expected = oracle_logits(oracle, texts)
@@ -90,6 +92,7 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results/granite.json")
     arguments = parser.parse_args()
     result = measure(arguments.gguf, device=arguments.device, pool_workers=arguments.pool_workers)
-    save(result, arguments.out)
+    with atomic(arguments.out) as partial:
+        partial.write_text(json.dumps(result, indent=1) + "\n")
     print(result["needle"], f"Wrote {arguments.out}", sep="\n")
     raise SystemExit(not result["targets_met"])
