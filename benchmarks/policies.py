@@ -113,12 +113,14 @@ def requests_a_second(trace: Trace, slots: int, policy: str) -> float:
     return round(requests / np.median(seconds))
 
 
-def main(out: Path) -> None:
+def main(out: Path, speed_only: bool) -> None:
     twin, twin_profile = twin_traces(seed=1)
-    granite, granite_profile = granite_trace("held out"), granite_trace("tuning").profile()
     nine_sizes = replace(twin["plain"], layer_sizes=[1 + layer % 9 for layer in range(LAYERS)])  # as the real pack has
     speeds = {name: {slots: requests_a_second(nine_sizes, slots, name) for slots in (3300, 10000)} for name in POLICIES}
     print("Requests a second:", speeds)
+    if speed_only:
+        return save(json.loads(out.read_text(encoding="utf-8")) | {"requests_a_second": speeds}, out)
+    granite, granite_profile = granite_trace("held out"), granite_trace("tuning").profile()
     studies = []
     for share in (0.5, 0.1):
         studies.append(study("Granite", granite, granite_profile, [50, 100, 200, 300, 400, 600], share))
@@ -132,4 +134,5 @@ def main(out: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=HERE / "results/policies.json")
+    parser.add_argument("--speed-only", action="store_true", help="time the replay again, and keep the other results")
     main(**vars(parser.parse_args()))

@@ -8,6 +8,7 @@ __all__ = ['Arena', 'share_slots', 'churn_of', 'Cache']
 # %% ../../nbs/experts/02_cache.ipynb #ffa04217
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -36,7 +37,7 @@ def share_slots(members: list[int], slots: int) -> np.ndarray:
 
 # %% ../../nbs/experts/02_cache.ipynb #621b3dae
 _ROWS_A_STEP, _SAMPLE_STEP = 4, 17
-_NUMBER_BITS, _PINNED = 22, 0x7F800000  # the bits of infinity
+_NUMBER_BITS = 22
 
 
 def churn_of(policy: Policy) -> float:
@@ -62,8 +63,7 @@ class Cache:
         self._last_wanted = self.scores  # settles ties when the cache grows, so a profile outlasts a resize
         arena_of_expert = np.unique(store.sizes, return_inverse=True)[1].astype(np.int64)
         self._keys = ((arena_of_expert << 32) + (1 << 31) << _NUMBER_BITS) + np.arange(store.count)
-        arenas = np.arange(len(self.arenas), dtype=np.int64) << 32
-        self._bounds = np.stack([arenas, arenas + (1 << 31) + _PINNED], axis=1) << _NUMBER_BITS
+        self._first_keys = np.arange(len(self.arenas) + 1, dtype=np.int64) << 32 + _NUMBER_BITS
 
     def _victims_wanted(self, rows: int) -> int:
         """Enough for a layer to miss all in two windows: the window in between takes its victims from the same end."""
@@ -108,23 +108,21 @@ class Cache:
             found = "None" if answer is None else "NaN"
         raise SettingError(f"{type(self.policy).__name__}.update must return scores of shape {shape}, not {found}.")
 
-    def _worst_first(self, most: int) -> tuple[np.ndarray, list[list[int]]]:
-        """Residents by arena and score, at least the worst `most` a layer, and where each arena's unpinned ones lie."""
+    def _worst_first(self, most: int) -> tuple[np.ndarray, list[int]]:
+        """Unpinned residents by arena and score, at least the worst `most` a layer, and where each arena's start."""
         if (share := 2 * most * len(self.store.layer_sizes) / self.slots) < 0.5:  # sorting only the low end is faster
             sample = np.sort(self.scores[::_SAMPLE_STEP][self.resident[::_SAMPLE_STEP]])
-            bar = sample[int(share * len(sample))] if len(sample) else np.inf
-            victims, bounds = self._sorted(np.flatnonzero(self.resident & (self.scores <= bar)))
-            if all(
-                end - first >= most * len(arena.layers) for arena, (first, end) in zip(self.arenas, bounds, strict=True)
-            ):
-                return victims, bounds
-        return self._sorted(np.flatnonzero(self.resident))
+            if len(sample) and (bar := sample[int(share * len(sample))]) < np.inf:
+                victims, starts = self._sorted(np.flatnonzero(self.resident & (self.scores <= bar)))
+                if all(starts[at + 1] - starts[at] >= most * len(each.layers) for at, each in enumerate(self.arenas)):
+                    return victims, starts
+        return self._sorted(np.flatnonzero(self.resident & (self.scores < np.inf)))
 
-    def _sorted(self, experts: np.ndarray) -> tuple[np.ndarray, list[list[int]]]:
+    def _sorted(self, experts: np.ndarray) -> tuple[np.ndarray, list[int]]:
         bits = self.scores.take(experts).view(np.int32)
         keys = self._keys.take(experts) + ((bits ^ (bits >> 31 & 0x7FFFFFFF)).astype(np.int64) << _NUMBER_BITS)
         keys.sort()
-        return keys & (1 << _NUMBER_BITS) - 1, keys.searchsorted(self._bounds).tolist()
+        return keys & (1 << _NUMBER_BITS) - 1, keys.searchsorted(self._first_keys).tolist()
 
     def write_queues(self, queues: np.ndarray, rows: int, churn: float = 1.0) -> None:
         """Deal each arena's least valuable residents to its layers, worst first, for a window of `rows`."""
@@ -132,9 +130,9 @@ class Cache:
         if not churn or self.slots in (0, self.store.count):
             return
         most = self._victims_wanted(rows)
-        victims, bounds = self._worst_first(most)
-        for arena, places, (first, pinned) in zip(self.arenas, self._deals, bounds, strict=True):
-            count = min(pinned - first, most * len(arena.layers), math.ceil(churn * arena.slots))
+        victims, starts = self._worst_first(most)
+        for arena, places, (first, end) in zip(self.arenas, self._deals, pairwise(starts), strict=True):
+            count = min(end - first, most * len(arena.layers), math.ceil(churn * arena.slots))
             if 0 < count < 2 * len(arena.layers):  # too few to go round twice: the best absent experts come first
                 absent = np.where(self.resident[arena.members], -np.inf, self.scores[arena.members])
                 best = absent.reshape(len(arena.layers), -1).max(1)
