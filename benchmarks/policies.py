@@ -18,8 +18,7 @@ import numpy as np
 
 import strata_nb as strata
 from strata_nb.experts.policies import POLICIES, Heat, Lfu, SwapRule
-from strata_nb.files import cache_dir
-from strata_nb.lab.bench import save
+from strata_nb.files import atomic, cache_dir
 from strata_nb.lab.replay import hit_rates, replay
 from strata_nb.lab.traces import Trace, TracedWindow, load_trace, make_routing, record, trace_of
 
@@ -111,6 +110,11 @@ def requests_a_second(trace: Trace, slots: int, policy: str) -> float:
         requests = replay(trace, slots, policy, pcie_frac=0.5).counts.sum()
         seconds.append(time.thread_time() - began)
     return round(requests / np.median(seconds))
+
+
+def save(results: dict, out: Path) -> None:
+    with atomic(out) as partial:
+        partial.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
 
 
 def main(out: Path, speed_only: bool) -> None:
