@@ -31,6 +31,7 @@ from .settings import AUTO, KV_BITS, Settings, whole
 from ..errors import BudgetError, DeviceError, PromptError, SettingError, StrataError
 from ..experts.jobs import Rates, measure_rates
 from ..experts.policies import POLICIES
+from ..experts.profiles import load_profile
 from ..experts.share import SHARE_RULES, Fixed
 from ..model.config import Config, Weights
 from ..model.draft import DraftLayer
@@ -107,6 +108,10 @@ class Engine:
         owners = {tensor: file for file in files for tensor in file.tensors.values()}
         self.plan = make_plan(self.model, self.drafter, self.store, self.device, self.settings)
         self._check(self.settings)
+        self._profile = np.zeros(self.store.count, np.float32)
+        if self.settings.profile != "off":
+            shape = len(self.store.layers), self.store.per_layer
+            self._profile = load_profile(self.settings.profile, *shape, mtp=bool(self.drafter)).ravel()
         self.device.reserve(self.plan.fixed)
         self.store.fill(self.device, lambda tensor: owners[tensor].release(tensor))
         kv = KvLayout(*KV_BITS[self.settings.kv], self.plan.kv_resident)
@@ -118,6 +123,7 @@ class Engine:
         self._windows = Windows(recording, self.plan.spare)
         self._windows.observers.append(self._observe)
         self._prefixes = Prefixes(self._windows, self.settings.prefix_cache)
+        self._windows.cache.scores = self._profile
         self._apply(self._windows)
 
     def _observe(self, report: Report) -> None:
@@ -206,14 +212,14 @@ class Engine:
         return windows
 
     def reset(self, wanted: np.ndarray | None = None) -> None:
-        """Forget earlier texts and all that was learnt from them. The cache takes the most `wanted` experts."""
+        """Forget earlier texts and all that was learnt from them. The cache takes the `wanted` or the profile."""
         with self._lock:
             windows = self._take_turn()
             self._prefixes.forget()
             self._applied, windows.cache.scores = None, np.zeros(self.store.count, np.float32)
             self._apply(windows)
             windows.fit(0)
-            windows.refill(windows.cache.slots, windows.cache.scores if wanted is None else np.ravel(wanted))
+            windows.refill(windows.cache.slots, self._profile if wanted is None else np.ravel(wanted))
 
     def _ids(self, prompt: Prompt, room: int) -> list[int]:
         """Checked token ids, which leave `room` in the context."""

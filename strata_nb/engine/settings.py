@@ -122,6 +122,7 @@ class Settings:
     kv_resident: int = _setting(whole(0), "Positions of the KV cache kept on the card. The rest are in pinned RAM.")
     prefix_cache: int = _setting(_size_or_zero, "RAM for earlier texts. 0 reads every prompt afresh.", 1536 << 20)
     mtp: str = _setting(_path, 'A side file with the MTP layer, or "off". Auto looks in and beside the model.')
+    profile: str = _setting(_path, "A saved profile, ours or Strata's, that warms the cache at the start.", "off")
     expert_cache: int = _setting(whole(0), "Experts kept on the card. Auto fills vram; it is 0 on a CPU.", live=True)
     pcie_frac: Any = _setting(_share, "The share of misses copied to the card, or a rule that sets it.", live=True)
     pool_workers: int = _setting(whole(1), "CPU threads. Auto takes a thread a core, less two beside a GPU.", live=True)

@@ -15,6 +15,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Mapping
 from functools import cache
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +23,12 @@ import cffi
 import gguf
 import numpy as np
 
-import strata_nb.kernels
 from ..errors import DeviceError
 from ..files import atomic, cache_dir
 from ..weights.formats import FORMATS
 
-# %% ../../nbs/ops/00_compile.ipynb #9893e1f5
-KERNELS = Path(strata_nb.kernels.__file__).parent
+# %% ../../nbs/ops/00_compile.ipynb #8d75295b
+KERNELS = Path(str(files("strata_nb.kernels")))
 Constants = Mapping[str, int | str]
 
 # %% ../../nbs/ops/00_compile.ipynb #afb2759c
