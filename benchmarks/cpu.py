@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 import strata_nb as strata
-from strata_nb.files import atomic
+from strata_nb.lab.results import write_text
 from strata_nb.lab.rig import describe, environment
 from strata_nb.ops.pool import default_workers
 
@@ -200,8 +200,7 @@ if __name__ == "__main__":
     races = [race(arguments.llama_bench, model, arguments.threads, arguments.rounds) for model in arguments.models]
     edited = edit(arguments.models[0], arguments.threads)
     result = environment() | {"prompt": PROMPT, "reply": REPLY, "models": races, "edit": edited}
-    with atomic(arguments.out) as partial:
-        partial.write_text(json.dumps(result, indent=1) + "\n")
+    write_text(arguments.out, json.dumps(result, indent=1) + "\n")
     print(f"Wrote {arguments.out}")
     if not (edited["same_text"] and edited["edited_rightly"]):
         raise SystemExit("The edit's figures do not count: the two replies differ, or are not the edited file.")

@@ -18,8 +18,8 @@ import torch
 import transformers
 
 import strata_nb as strata
-from strata_nb.files import atomic
 from strata_nb.lab.needle import Trial, haystack, needle, needle_prompt
+from strata_nb.lab.results import write_text
 from strata_nb.lab.rig import describe, environment
 from strata_nb.weights.hub import DEFAULT_MODEL
 
@@ -92,7 +92,6 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results/granite.json")
     arguments = parser.parse_args()
     result = measure(arguments.gguf, device=arguments.device, pool_workers=arguments.pool_workers)
-    with atomic(arguments.out) as partial:
-        partial.write_text(json.dumps(result, indent=1) + "\n")
+    write_text(arguments.out, json.dumps(result, indent=1) + "\n")
     print(result["needle"], f"Wrote {arguments.out}", sep="\n")
     raise SystemExit(not result["targets_met"])
