@@ -16,7 +16,8 @@ INLINE void load_part(const u8 *part, int bits, float *out) {
 
 KERNEL(attend, AttentionArgs) {
   TASKS(task, rows_in_slab(a) * a->kv_heads * a->splits) {
-    int split = task % a->splits, kv_head = task / a->splits % a->kv_heads, row = a->first_row + task / a->splits / a->kv_heads;
+    int split = task % a->splits, kv_head = task / a->splits % a->kv_heads;
+    int row = a->first_row + task / a->splits / a->kv_heads;
     int position = a->window->position + row, share = cells_a_split(a, position);
     int end = MIN(cells_seen(position), (split + 1) * share);
     if (split * share >= end) continue;

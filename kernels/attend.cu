@@ -31,7 +31,8 @@ INLINE void weigh(Softmax &s, float scores[2][4]) {
     float largest = fmaxf(fmaxf(scores[0][2 * h], scores[0][2 * h + 1]), fmaxf(scores[1][2 * h], scores[1][2 * h + 1]));
     float peak = fmaxf(s.peaks[h], quad_max(largest));
     rescales[h] = fast_exponential(s.peaks[h] - peak), s.peaks[h] = peak, s.sums[h] *= rescales[h];
-    UNROLL for (int i = 0; i < 4; i++) s.sums[h] += scores[i / 2][2 * h + i % 2] = fast_exponential(scores[i / 2][2 * h + i % 2] - peak);
+    UNROLL for (int i = 0; i < 4; i++)
+      s.sums[h] += scores[i / 2][2 * h + i % 2] = fast_exponential(scores[i / 2][2 * h + i % 2] - peak);
   }
   if (!warp_max(rescales[0] != 1 || rescales[1] != 1)) return;
   UNROLL for (int i = 0; i < SPANS * 32; i++) s.out[i / 32][i / 4 % 8][i % 4] *= rescales[i % 4 / 2];
@@ -44,12 +45,14 @@ INLINE void add_values(Softmax &s, float weights[2][4], const u8 *const *values)
   UNROLL for (int span = 0; span < SPANS; span++) {
     u32 v[4][4];
     UNROLL for (int c = 0; c < 4; c++) {
-      uint4 eight = load_eight(values[c], VALUE_BITS, HEAD % 64 ? MIN(64 * span + 8 * QUAD, HEAD - 8) : 64 * span + 8 * QUAD);
+      uint4 eight = load_eight(values[c], VALUE_BITS,
+          HEAD % 64 ? MIN(64 * span + 8 * QUAD, HEAD - 8) : 64 * span + 8 * QUAD);
       v[c][0] = eight.x, v[c][1] = eight.y, v[c][2] = eight.z, v[c][3] = eight.w;
     }
     UNROLL for (int d = 0; d < 8; d++) {
       u32 which = d % 2 ? 0x7632 : 0x5410;
-      mma(s.out[span][d], p[0], p[1], p[2], p[3], permute(v[0][d / 2], v[1][d / 2], which), permute(v[2][d / 2], v[3][d / 2], which));
+      mma(s.out[span][d], p[0], p[1], p[2], p[3], permute(v[0][d / 2], v[1][d / 2], which),
+          permute(v[2][d / 2], v[3][d / 2], which));
     }
   }
 }
@@ -58,7 +61,8 @@ KERNEL(attend, AttentionArgs) {
   SHARED uint4 queries[HEAD / 32][2][WARP];
   u8 *far = *a->far;
   TASKS(task, rows_in_slab(a) * a->kv_heads * a->splits) {
-    int split = task % a->splits, kv_head = task / a->splits % a->kv_heads, row = a->first_row + task / a->splits / a->kv_heads;
+    int split = task % a->splits, kv_head = task / a->splits % a->kv_heads;
+    int row = a->first_row + task / a->splits / a->kv_heads;
     int position = a->window->position + row, share = cells_a_split(a, position);
     int begin = split * share, end = MIN(cells_seen(position), begin + share);
     if (begin >= end) continue;
@@ -72,16 +76,19 @@ KERNEL(attend, AttentionArgs) {
     for (int first = begin; first < end; first += 32) {
       int own_cell = next_cell;
       if (first + 32 < end) next_cell = cell_at(a, row, position, MIN(first + 32 + LANE, end - 1));
-      if (a->splits > 1) UNROLL for (int at = 0; at < CELL_BYTES; at += 128) prefetch_line(cell_bytes(a, far, own_cell, kv_head) + at);
+      if (a->splits > 1) UNROLL for (int at = 0; at < CELL_BYTES; at += 128)
+        prefetch_line(cell_bytes(a, far, own_cell, kv_head) + at);
       UNROLL_NONE for (int half = 0; half < 32 && first + half < end; half += 16) {
         auto cell = [&](int i) { return cell_bytes(a, far, __shfl_sync(~0u, own_cell, half + i), kv_head); };
         const u8 *keys[2] = {cell(QUAD), cell(QUAD + 8)}, *values[4];
         UNROLL for (int c = 0; c < 4; c++) values[c] = cell(c / 2 * 8 + 2 * IN_QUAD + c % 2) + KEY_BYTES;
         float scores[2][4] = {{0}};
         UNROLL for (int part = 0; part < HEAD / 32; part++) UNROLL for (int n = 0; n < 2; n++) {
-          mma_twice(scores[n], queries[part][0][LANE], queries[part][1][LANE], load_eight(keys[n], KEY_BITS, 32 * part + 8 * IN_QUAD));
+          mma_twice(scores[n], queries[part][0][LANE], queries[part][1][LANE],
+              load_eight(keys[n], KEY_BITS, 32 * part + 8 * IN_QUAD));
         }
-        UNROLL for (int i = 0; i < 8; i++) if (first + half + i / 4 * 8 + 2 * IN_QUAD + i % 2 >= end) scores[i / 4][i % 4] = -1e30f;
+        UNROLL for (int i = 0; i < 8; i++) if (first + half + i / 4 * 8 + 2 * IN_QUAD + i % 2 >= end)
+          scores[i / 4][i % 4] = -1e30f;
         weigh(s, scores);
         add_values(s, scores, values);
       }

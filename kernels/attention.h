@@ -9,7 +9,9 @@ INLINE int is_sparse(int position) { return INDEX_HEADS && blocks_seen(position)
 INLINE int rows_in_slab(const AttentionArgs *a) { return MAX(0, MIN(a->slab, a->window->rows - a->first_row)); }
 
 // How many cells of the KV cache a token attends to: the chosen blocks and the unfinished one, or all so far.
-INLINE int cells_seen(int position) { return is_sparse(position) ? BUDGET * RATIO + (position + 1) % RATIO : position + 1; }
+INLINE int cells_seen(int position) {
+  return is_sparse(position) ? BUDGET * RATIO + (position + 1) % RATIO : position + 1;
+}
 
 INLINE int cell_at(const AttentionArgs *a, int row, int position, int i) {
   if (!is_sparse(position)) return i;
@@ -44,7 +46,8 @@ INLINE void store_part(u8 *part, int bits, const float *x) {
   else UNROLL for (int g = 0; g < HEAD / 32; g++) {
     // The value of largest size gets the lowest code, whichever its sign, so that no code goes unused.
     u32 largest = 0;
-    OWN(j, i, 32) largest = MAX(largest, float_bits(x[g * SLOTS(32) + j]) << 1 | float_bits(x[g * SLOTS(32) + j]) >> 31);
+    OWN(j, i, 32)
+      largest = MAX(largest, float_bits(x[g * SLOTS(32) + j]) << 1 | float_bits(x[g * SLOTS(32) + j]) >> 31);
     largest = warp_max(largest);
     u16 scale = to_finite_half(bits_float(largest >> 1 | largest << 31) / -middle);
     float inverse = scale & 0x7fff ? 1.0f / from_half(scale) : 0.0f;
@@ -60,7 +63,9 @@ INLINE void store_part(u8 *part, int bits, const float *x) {
 #define PARTIAL (HEAD + 4)  // a split's weighted values, then its largest score and the sum of its weights
 #define MAX_SPLITS 256
 
-INLINE int cells_a_split(const AttentionArgs *a, int position) { return CEIL(CEIL(cells_seen(position), a->splits), 32) * 32; }
+INLINE int cells_a_split(const AttentionArgs *a, int position) {
+  return CEIL(CEIL(cells_seen(position), a->splits), 32) * 32;
+}
 
 INLINE float *partial_of(const AttentionArgs *a, int row, int head, int split) {
   return a->partials + (((i64)(row - a->first_row) * a->kv_heads * GROUP + head) * a->splits + split) * PARTIAL;

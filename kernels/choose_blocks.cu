@@ -9,7 +9,8 @@
 
 // Goes through `count` values in order. Each warp has a run of them, which it reads twice: to count, and then to place
 // those above `cut` and the first `ties` equal to it. Returns how many that makes; only the first `room` are placed.
-INLINE int place(const float *values, const int *names, int count, float cut, u32 ties, int room, int *out, float *kept) {
+INLINE int place(const float *values, const int *names, int count, float cut, u32 ties, int room, int *out,
+    float *kept) {
   SHARED int total;
   int run = CEIL(CEIL(count, THREADS / WARP), WARP) * WARP, begin = THREAD / WARP * run, end = MIN(count, begin + run);
   u32 better = 0, tied = 0;
@@ -17,7 +18,8 @@ INLINE int place(const float *values, const int *names, int count, float cut, u3
   better = from_first_lane(block_prefix(better)), tied = from_first_lane(block_prefix(tied));
   for (int first = begin; first < end; first += 8 * WARP) {
     float held[8];
-    UNROLL for (int j = 0; j < 8; j++) held[j] = first + j * WARP + LANE < end ? values[first + j * WARP + LANE] : -1.0f;
+    UNROLL for (int j = 0; j < 8; j++)
+      held[j] = first + j * WARP + LANE < end ? values[first + j * WARP + LANE] : -1.0f;
     UNROLL for (int j = 0; j < 8; j++) {
       u32 above = lanes_where(held[j] > cut), equal = lanes_where(held[j] == cut), earlier = (1u << LANE) - 1;
       u32 ties_before = tied + count_bits(equal & earlier);

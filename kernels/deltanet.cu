@@ -4,9 +4,9 @@
 
 #define BATCH 8  // rows between barriers
 #define ROUNDS CEIL(DIM / COLUMNS, THREADS / WARP)
-#define MY_COLUMNS(round, column)                                                                                  \
-  UNROLL_SOME for (int round = 0, column = THREAD / WARP * COLUMNS; round < ROUNDS; round++, column += THREADS / WARP * COLUMNS) \
-    if (column < DIM)
+#define MY_COLUMNS(round, column)                                                    \
+  UNROLL_SOME for (int round = 0, column = THREAD / WARP * COLUMNS; round < ROUNDS; \
+                   round++, column += THREADS / WARP * COLUMNS) if (column < DIM)
 
 INLINE void recall(Columns4 s, const float *key, float *out) {
   UNROLL for (int c = 0; c < COLUMNS; c++) {
@@ -18,7 +18,8 @@ INLINE void recall(Columns4 s, const float *key, float *out) {
 }
 
 // The delta rule for one row. It turns `values` into the corrections, and writes the outputs.
-INLINE void delta_rule(Columns4 s, const float *query, const float *key, const float *rates, float *values, float *out) {
+INLINE void delta_rule(Columns4 s, const float *query, const float *key, const float *rates, float *values,
+    float *out) {
   recall(s, key, out);
   UNROLL for (int c = 0; c < COLUMNS; c++) values[c] = rates[1] * (values[c] - rates[0] * out[c]);
   update(s, key, rates[0], values);
@@ -61,10 +62,12 @@ KERNEL(deltanet, DeltaNetArgs) {
         if (column == 0 && LANE == 0) entry[2 * DIM] = rates[r][0];
       }
       SYNC();
-      WARPS(item, count * (DIM / 32)) finish(a, head, first + item / (DIM / 32), outputs[item / (DIM / 32)], item % (DIM / 32), 1);
+      WARPS(item, count * (DIM / 32))
+        finish(a, head, first + item / (DIM / 32), outputs[item / (DIM / 32)], item % (DIM / 32), 1);
     }
     // The last warps have the least to do.
     int kept = 3 * MIN(rows, HISTORY), warps = THREADS / WARP;
-    for (int item = warps - 1 - THREAD / WARP; item < kept; item += warps) remember_input(a, head, rows - 1 - item / 3, item % 3);
+    for (int item = warps - 1 - THREAD / WARP; item < kept; item += warps)
+      remember_input(a, head, rows - 1 - item / 3, item % 3);
   }
 }

@@ -4,7 +4,7 @@
 #include "activations.h"
 
 #define COLUMNS 4   // columns of the state that a warp updates at once
-#define HISTORY 16  // past inputs of the convolution, by position. Each head has its own copy, so none waits for another
+#define HISTORY 16  // past inputs of the convolution, by position. Each head has a copy, so none waits for another
 typedef float Columns4[COLUMNS][SLOTS(DIM)];
 
 INLINE int channel_of(const DeltaNetArgs *a, int head, int part) {
@@ -47,7 +47,9 @@ INLINE void update(Columns4 s, const float *key, float decay, const float *corre
 
 // A window logs each draft's key, corrections and decay, and leaves the stored state as it was before them.
 #define LOG_ENTRY (2 * DIM + 4)
-INLINE float *log_entry(const DeltaNetArgs *a, int head, int draft) { return a->log + (head * WINDOW_ROWS + draft) * LOG_ENTRY; }
+INLINE float *log_entry(const DeltaNetArgs *a, int head, int draft) {
+  return a->log + (head * WINDOW_ROWS + draft) * LOG_ENTRY;
+}
 
 // Loads four columns, and takes in the drafts that the last window accepted. At the start of a text they are empty.
 INLINE void load_state(const DeltaNetArgs *a, int head, int column, Columns4 s) {

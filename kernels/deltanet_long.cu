@@ -19,7 +19,8 @@ KERNEL(long_convolve, DeltaNetArgs) {
     int first = (task / all * 4 + THREAD / WARP) * RUN_ROWS, count = MIN(RUN_ROWS, rows - first);
     for (int r = LANE; r < count * (DIM / 32); r += WARP)
       prefetch_line(row_of(a->qkv, first + r / (DIM / 32)) + channel_of(a, head, part) + r % (DIM / 32) * 32);
-    if (part == 2 && LANE < count) make_rates(a, head, first + LANE, a->rates + 2 * ((i64)(first + LANE) * a->heads + head));
+    if (part == 2 && LANE < count)
+      make_rates(a, head, first + LANE, a->rates + 2 * ((i64)(first + LANE) * a->heads + head));
     for (int r = 0; r < count; r++) convolve(a, head, first + r, part, mixed_at(a, first + r, head, part));
   }
 }
@@ -32,7 +33,8 @@ INLINE float recall_both(Columns4 s, const float *key, const float *query) {
     OWN(j, i, DIM) sums[0][c] = fmaf(s[c][j], key[j], sums[0][c]), sums[1][c] = fmaf(s[c][j], query[j], sums[1][c]);
     x[c] = (LANE & 16 ? sums[1][c] : sums[0][c]) + __shfl_xor_sync(~0u, LANE & 16 ? sums[0][c] : sums[1][c], 16);
   }
-  UNROLL for (int c = 0; c < 2; c++) x[c] = (LANE & 8 ? x[c + 2] : x[c]) + __shfl_xor_sync(~0u, LANE & 8 ? x[c] : x[c + 2], 8);
+  UNROLL for (int c = 0; c < 2; c++)
+    x[c] = (LANE & 8 ? x[c + 2] : x[c]) + __shfl_xor_sync(~0u, LANE & 8 ? x[c] : x[c + 2], 8);
   float sum = (LANE & 4 ? x[1] : x[0]) + __shfl_xor_sync(~0u, LANE & 4 ? x[0] : x[1], 4);
   sum += __shfl_xor_sync(~0u, sum, 2);
   return sum + __shfl_xor_sync(~0u, sum, 1);
@@ -45,9 +47,11 @@ KERNEL(long_scan, DeltaNetArgs) {
   int rows = a->window->rows;
   u32 stride = (2 * a->key_heads + a->heads) * DIM;
   TASKS(task, a->heads * DIM / 16) {
-    int head = task / (DIM / 16), column = task % (DIM / 16) * 16 + THREAD / WARP * COLUMNS, own = column + LANE % 16 / 4;
+    int head = task / (DIM / 16), column = task % (DIM / 16) * 16 + THREAD / WARP * COLUMNS;
+    int own = column + LANE % 16 / 4;
     const float *queries = mixed_at(a, 0, head, 0) + LANE, *keys = mixed_at(a, 0, head, 1) + LANE;
-    const float *values = mixed_at(a, 0, head, 2) + own, *line = mixed_at(a, 0, head, LANE / (DIM / 32) % 3) + LANE % (DIM / 32) * 32;
+    const float *values = mixed_at(a, 0, head, 2) + own;
+    const float *line = mixed_at(a, 0, head, LANE / (DIM / 32) % 3) + LANE % (DIM / 32) * 32;
     auto load_row = [&](int row) {
       Row x;
       u32 at = MIN(row, rows - 1);
@@ -70,7 +74,8 @@ KERNEL(long_scan, DeltaNetArgs) {
         float sum = recall_both(state, x.key, query), correction = beta * (x.value - decay * sum), corrections[COLUMNS];
         UNROLL for (int c = 0; c < COLUMNS; c++) corrections[c] = __shfl_sync(~0u, correction, 4 * c);
         update(state, x.key, decay, corrections);
-        if (LANE >= 16 && LANE % 4 == 0 && row > 0 && row <= rows) a->outputs[(u32)((row - 1) * a->heads + head) * DIM + own] = sum;
+        if (LANE >= 16 && LANE % 4 == 0 && row > 0 && row <= rows)
+          a->outputs[(u32)((row - 1) * a->heads + head) * DIM + own] = sum;
         OWN(j, i, DIM) query[j] = x.query[j];
       }
     }

@@ -30,7 +30,9 @@ typedef struct { const u8 *bytes; const u32 *near_codebook; } Tile;
 INLINE int segment_blocks(int type) {
   return type == F32 ? 1 : is_float(type) ? 2 : type == Q8_0 ? 4 : 256 / block_values(type);
 }
-INLINE int input_bytes(int type) { return is_float(type) ? sizeof(FloatBlock) : block_values(type) / 32 * sizeof(Int8Block); }
+INLINE int input_bytes(int type) {
+  return is_float(type) ? sizeof(FloatBlock) : block_values(type) / 32 * sizeof(Int8Block);
+}
 
 INLINE real add_group(real sum, const Group *w, const Int8Block *x) {
   UNROLL for (int part = 0; part < 2; part++) {
@@ -105,7 +107,8 @@ INLINE void multiply_run(int type, Tile tile, int first, int end, Inputs x, Sums
     u32 blocks = MIN((int)a_stage, end - at);
     Inputs staged = stage(advance(x, type, at), blocks * input_bytes(type));
     if (is_float(type)) {
-      UNROLL_NONE for (u32 b = 0; b < blocks; b++) add_block(type, packed_at(type, tile, at + b), advance(staged, type, b), sums);
+      UNROLL_NONE for (u32 b = 0; b < blocks; b++)
+        add_block(type, packed_at(type, tile, at + b), advance(staged, type, b), sums);
       continue;
     }
     UNROLL_NONE for (u32 four = 0; 4 * four < blocks * groups; four++) {
@@ -128,7 +131,8 @@ INLINE void multiply_run(int type, Tile tile, int first, int end, Inputs x, Sums
 INLINE void multiply_run(int type, Tile tile, int first, int end, Inputs x, Sums out) {
   const int words = block_bytes(type) / 4, segment = segment_blocks(type);
   real sums[ROWS] = {0};
-  prefetch_range(tile.bytes + 32 * (first + segment) * block_bytes(type), 32 * (end - first - segment) * block_bytes(type));
+  prefetch_range(tile.bytes + 32 * (first + segment) * block_bytes(type),
+      32 * (end - first - segment) * block_bytes(type));
   UNROLL_NONE for (int at = first; at < end; at += segment) {
     word held[52], halves[8] = {0};
     EIGHT(b) if (b < segment && (b == 0 || at + b < end)) {
@@ -139,7 +143,8 @@ INLINE void multiply_run(int type, Tile tile, int first, int end, Inputs x, Sums
     WAIT();
     Inputs staged = stage(advance(x, type, at), MIN(segment, end - at) * input_bytes(type));
     EIGHT(b) if (b < segment && (b == 0 || at + b < end)) {
-      add_block(type, Packed{held + b * words, 1, halves[b], codebook_at(type, tile.near_codebook)}, advance(staged, type, b), sums);
+      add_block(type, Packed{held + b * words, 1, halves[b], codebook_at(type, tile.near_codebook)},
+          advance(staged, type, b), sums);
     }
   }
   EACH_ROW(r, x.count) out[r][LANE] = sums[r];

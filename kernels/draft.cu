@@ -24,6 +24,7 @@ KERNEL(join_state, JoinArgs) {
       }
     }
     SYNC();
-    if (row == 0 && window->carry >= 0) EACH(i, width) carried[i] = a->states[((i64)window->carry * a->streams + stream) * width + i];
+    if (row == 0 && window->carry >= 0) EACH(i, width)
+      carried[i] = a->states[((i64)window->carry * a->streams + stream) * width + i];
   }
 }

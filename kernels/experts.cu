@@ -17,7 +17,10 @@ typedef struct { Job job; int part, pairs[ROWS], inputs[ROWS]; } Task;
 
 // The second kernel reads the list before it waits, when the L1 cache may still hold the last layer's.
 INLINE void note_pairs(const ExpertArgs *a, Task *task, int first, int count) {
-  LANES(r, ROWS) task->pairs[r] = latest(int, a->work.pairs + first + MIN(r, count - 1)), task->inputs[r] = task->pairs[r] / a->choices;
+  LANES(r, ROWS) {
+    task->pairs[r] = latest(int, a->work.pairs + first + MIN(r, count - 1));
+    task->inputs[r] = task->pairs[r] / a->choices;
+  }
 }
 
 // Each warp looks up one of the block's next tasks, so that the block waits for memory once and not for each.
@@ -55,7 +58,8 @@ INLINE const u8 *bring(const ExpertArgs *a, const Job *job, const Matrix *matrix
   if (!job->source) return tile_of(matrix, job->weights, tile);
   const u8 *stored = tile_of(matrix, job->source, tile);
   if (!GPU && !job->weights) return stored;
-  u8 *place = job->weights ? (u8 *)tile_of(matrix, job->weights, tile) : a->scratch + (i64)BLOCK * a->scratch_bytes + offset;
+  u8 *scratch = a->scratch + (i64)BLOCK * a->scratch_bytes + offset;
+  u8 *place = job->weights ? (u8 *)tile_of(matrix, job->weights, tile) : scratch;
   i64 began = clock_ns();
   block_copy(place, stored, tiles * matrix->tile_bytes);
   throttle(a->courier, a->window->link_ns, began, tiles * matrix->tile_bytes);
@@ -67,7 +71,8 @@ INLINE void prefetch_share(const ExpertArgs *a, const Task *task, int which) {
   const Ffn *ffn = a->ffns + task->job.shared;
   const Matrix *matrix = &ffn->gate + which;
   int bytes = matrix->tiles * matrix->tile_bytes / ffn->gate.tiles & -16;
-  if (!task->job.source && task->part < ffn->gate.tiles) prefetch_range(tile_of(matrix, task->job.weights, 0) + task->part * bytes, bytes);
+  if (!task->job.source && task->part < ffn->gate.tiles)
+    prefetch_range(tile_of(matrix, task->job.weights, 0) + task->part * bytes, bytes);
 }
 
 // A task is 32 of one expert's hidden units.
@@ -90,20 +95,20 @@ KERNEL(experts_up, ExpertArgs) {
       booked = job->shared;
       SYNC();
     }
-    const u8 *gate = bring(a, job, &ffn->gate, task->part, 1, 0), *up = bring(a, job, &ffn->up, task->part, 1, ffn->gate.tile_bytes);
+    const u8 *gate = bring(a, job, &ffn->gate, task->part, 1, 0);
+    const u8 *up = bring(a, job, &ffn->up, task->part, 1, ffn->gate.tile_bytes);
     if (job->source) SYNC();
     for (int done = 0; done < job->count; done += ROWS) {
       Rows rows = rows_of(a, task, done, &a->x, task->inputs);
       WARPS(item, 2 * UP_WAYS) {
         int is_up = item >= UP_WAYS;
         Tile weights = {is_up ? up : gate, entries[is_up]};
-        multiply(is_up ? ffn->up.type : ffn->gate.type, weights, a->x.width, item % UP_WAYS, UP_WAYS, &rows, runs[item]);
+        multiply(is_up ? ffn->up.type : ffn->gate.type, weights, a->x.width, item % UP_WAYS, UP_WAYS, &rows,
+            runs[item]);
       }
-#if GPU && !defined(NOPF)
-      int warp = THREAD / WARP;
+      int warp = THREAD / WARP;  // the last ones have no more to do
       if (!done && warp >= 8 && round % NOTED && index + BLOCKS < tasks) prefetch_share(a, task + 1, warp - 8);
       if (!done && warp == 7) prefetch_share(a, task, 2);
-#endif
       SYNC();
       WARPS(r, rows.count) {
         float gates[SLOTS(32)], hidden[SLOTS(32)];
@@ -122,7 +127,8 @@ KERNEL(experts_down, ExpertArgs) {
   SHARED Sums runs[DOWN_TILES];
   SHARED u32 entries[NEAR_ENTRIES];
   SHARED Task noted[NOTED];
-  int all_tiles = a->x.width / 32, parts = CEIL(all_tiles, DOWN_TILES), tasks = latest(int, a->work.count) * parts, round = 0;
+  int all_tiles = a->x.width / 32, parts = CEIL(all_tiles, DOWN_TILES), tasks = latest(int, a->work.count) * parts;
+  int round = 0;
   START_NEXT_KERNEL();
   TASKS(index, tasks) {
     Task *task = task_at(a, noted, index, round++, tasks, parts);

@@ -27,7 +27,8 @@ typedef float Sums[2][JOB_ROWS / 8][4];
 INLINE void multiply_as(int type, const Sets &w, const Inputs &x, Sums sums, u32 *entries) {
   const int step_bytes = 32 * 128 * block_bytes(type) / block_values(type), steps = CEIL(x.columns, 128);
   auto prefetch = [&](int step) {
-    if (step < steps) BOTH(set) LANES(line, CEIL(step_bytes, 128)) prefetch_line(w.tiles[set] + step * step_bytes + 128 * line);
+    if (step < steps) BOTH(set) LANES(line, CEIL(step_bytes, 128))
+      prefetch_line(w.tiles[set] + step * step_bytes + 128 * line);
   };
   FOUR(step) prefetch(step);
   start_stage(x, 0);
@@ -37,7 +38,8 @@ INLINE void multiply_as(int type, const Sets &w, const Inputs &x, Sums sums, u32
     prefetch(step + 4);
     Halves weights[2][2];
     u32 group = MIN(4 * step + IN_QUAD, x.columns / 32 - 1);  // past the end, the inputs are zero
-    BOTH(set) BOTH(low) weights[set][low] = Halves(type, w.tiles[set], w.rows[set] + 8 * low + QUAD, group, codebook_at(type, entries));
+    BOTH(set) BOTH(low)
+      weights[set][low] = Halves(type, w.tiles[set], w.rows[set] + 8 * low + QUAD, group, codebook_at(type, entries));
     finish_copies();
     SYNC();
     if (step + 1 < steps) start_stage(x, step + 1);

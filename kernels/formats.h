@@ -97,7 +97,8 @@ INLINE Group unpack(int type, Packed b, u32 g) {
       break;
     }
     case Q6_K:
-      EIGHT(i) out.q[i] = FIELDS(g / 4 * 16 + g % 2 * 8 + i, g % 4 / 2 * 4, 4) | FIELDS(32 + g / 4 * 8 + i, g % 4 * 2, 2) << 4;
+      EIGHT(i)
+        out.q[i] = FIELDS(g / 4 * 16 + g % 2 * 8 + i, g % 4 / 2 * 4, 4) | FIELDS(32 + g / 4 * 8 + i, g % 4 * 2, 2) << 4;
       BOTH(p) out.scale[p] = d * to_real((BITS(192 + 2 * g + p, 0, 8) ^ 128) - 128);
       out.parts = 2, out.bias = 32;
       break;

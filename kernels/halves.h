@@ -24,7 +24,9 @@ struct Halves {
 
   // Weights 8i to 8i + 7.
   __device__ __forceinline__ uint4 octet(int type, int i) const {
-    auto pair = [&](int j) { return pair_of(unpack_float(type, packed, 8 * i + j), unpack_float(type, packed, 8 * i + j + 1)); };
+    auto pair = [&](int j) {
+      return pair_of(unpack_float(type, packed, 8 * i + j), unpack_float(type, packed, 8 * i + j + 1));
+    };
     if (is_float(type)) return uint4{pair(0), pair(2), pair(4), pair(6)};
     int part = group.parts == 2 ? i / 2 : 0;
     return halves_of(group.q[2 * i], group.q[2 * i + 1], group.bias, scale[part], offset[part]);

@@ -31,7 +31,8 @@ INLINE void pool_index_keys(const AttentionArgs *a, int row, float *mean, const 
   if ((position + 1) % RATIO == 0) {
     float key[SLOTS(INDEX_DIM)] = {0};
     UNROLL for (int back = 0; back < RATIO; back++) {
-      const float *raw = back <= row ? row_of(a->index_k, row - back) : a->index_history + (position - back) % HISTORY * INDEX_DIM;
+      const float *kept = a->index_history + (position - back) % HISTORY * INDEX_DIM;
+      const float *raw = back <= row ? row_of(a->index_k, row - back) : kept;
       OWN(j, i, INDEX_DIM) key[j] += raw[i];
     }
     OWN(j, i, INDEX_DIM) mean[i] = key[j] / RATIO;
@@ -51,7 +52,8 @@ KERNEL(prepare_heads, AttentionArgs) {
   int heads = a->kv_heads * GROUP, start = a->window->position;
   TASKS(row, a->window->rows) {
     int position = start + row;
-    EACH(i, INDEX_HEADS ? ROPE : ROPE / 2) make_turns(a, position - i / (ROPE / 2) * (RATIO - 1), i % (ROPE / 2), turns[i / (ROPE / 2)]);
+    EACH(i, INDEX_HEADS ? ROPE : ROPE / 2)
+      make_turns(a, position - i / (ROPE / 2) * (RATIO - 1), i % (ROPE / 2), turns[i / (ROPE / 2)]);
     SYNC();
     WAIT();
     WARPS(item, heads + a->kv_heads + (INDEX_HEADS ? INDEX_HEADS + 1 : 0)) {

@@ -14,7 +14,8 @@ KERNEL(score_blocks, AttentionArgs) {
   TASKS(task, CEIL(groups * runs, THREADS / WARP)) {
     int item = task * (THREADS / WARP) + THREAD / WARP, row = item % groups * 16 + QUAD, begin = item / groups * run;
     if (begin >= blocks) continue;
-    LANES(line, MIN(32, blocks - begin) * INDEX_DIM / 64) prefetch_line(a->index_keys + (i64)begin * INDEX_DIM + 64 * line);
+    LANES(line, MIN(32, blocks - begin) * INDEX_DIM / 64)
+      prefetch_line(a->index_keys + (i64)begin * INDEX_DIM + 64 * line);
     WAIT();
     uint4 queries[heads * parts][2];
     UNROLL for (int i = 0; i < 2 * heads * parts; i++) {
@@ -28,11 +29,13 @@ KERNEL(score_blocks, AttentionArgs) {
       UNROLL for (int part = 0; part < parts; part++) keys[part] = key[4 * part];
       UNROLL for (int head = 0; head < heads; head++) {
         float products[4] = {0};
-        UNROLL for (int p = 0; p < parts; p++) mma_twice(products, queries[head * parts + p][0], queries[head * parts + p][1], keys[p]);
+        UNROLL for (int p = 0; p < parts; p++)
+          mma_twice(products, queries[head * parts + p][0], queries[head * parts + p][1], keys[p]);
         UNROLL for (int i = 0; i < 4; i++) scores[i] += products[i] > 0 ? products[i] : 0.0f;
       }
       UNROLL for (int h = 0; h < 2; h++) if (row + 8 * h < rows) {
-        ((float2 *)(scores_of(a, a->first_row + row + 8 * h) + first))[IN_QUAD] = float2{scores[2 * h], scores[2 * h + 1]};
+        ((float2 *)(scores_of(a, a->first_row + row + 8 * h) + first))[IN_QUAD] = float2{scores[2 * h],
+            scores[2 * h + 1]};
       }
     }
   }
@@ -47,7 +50,8 @@ KERNEL(score_blocks, AttentionArgs) {
       float score = 0;
       for (int head = 0; head < INDEX_HEADS; head++) {
         float product = 0;
-        for (int i = 0; i < INDEX_DIM; i++) product += queries[head * INDEX_DIM + i] * from_half(a->index_keys[(i64)block * INDEX_DIM + i]);
+        for (int i = 0; i < INDEX_DIM; i++)
+          product += queries[head * INDEX_DIM + i] * from_half(a->index_keys[(i64)block * INDEX_DIM + i]);
         score += product > 0 ? product : 0.0f;
       }
       scores_of(a, row)[block] = score;

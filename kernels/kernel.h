@@ -39,7 +39,8 @@ typedef long long i64;
 #define WINDOW_ROWS 8
 #define REPORTED_ROWS 64  // of a longer chunk, the report has the routing of the last ones
 
-#define PREFETCH(address, bytes) UNROLL_NONE EACH(line_, CEIL(bytes, 128)) prefetch_line((const u8 *)(address) + 128 * line_)
+#define PREFETCH(address, bytes) \
+  UNROLL_NONE EACH(line_, CEIL(bytes, 128)) prefetch_line((const u8 *)(address) + 128 * line_)
 
 INLINE const float *row_of(Columns columns, int row) { return columns.values + (i64)row * columns.stride; }
 

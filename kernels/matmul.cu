@@ -1,10 +1,7 @@
 // Several matrices, each in its own format, times the same activations. Constants: ROWS, TYPES.
 #define BLOCK_THREADS 320
 #define BLOCKS_PER_SM 2
-#ifndef HOLD_ROWS
-#define HOLD_ROWS 4
-#endif
-#define HOLD_WEIGHTS (ROWS <= HOLD_ROWS)
+#define HOLD_WEIGHTS (ROWS <= 4)
 #define ROW_STEP 4
 #include "dot.h"
 

@@ -36,7 +36,8 @@ KERNEL(mix, MixArgs) {
     WARPS(r, rows.count) {
       float mean[SLOTS(32)] = {0}, gates[SLOTS(32)], normed[STREAMS][SLOTS(32)];
       UNROLL for (int stream = 0; stream < STREAMS; stream++) {
-        OWN(j, i, 32) normed[stream][j] = a->normed.values[(((i64)(row + r) * STREAMS + stream) * tiles + tile) * 32 + i];
+        OWN(j, i, 32)
+          normed[stream][j] = a->normed.values[(((i64)(row + r) * STREAMS + stream) * tiles + tile) * 32 + i];
       }
       UNROLL for (int stream = 0; stream < STREAMS; stream++) {
         total(runs + stream * WAYS, WAYS, r, gates);

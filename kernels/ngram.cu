@@ -9,7 +9,8 @@ KERNEL(gate_ngrams, NgramArgs) {
   WAIT();
   TASKS(task, a->window->rows * a->streams) {
     int row = task / a->streams, at = task % a->streams * a->width;
-    const float *key = row_of(a->key, row) + at, *value = row_of(a->value, row), *query = a->query + (i64)task * a->width;
+    const float *key = row_of(a->key, row) + at, *value = row_of(a->value, row);
+    const float *query = a->query + (i64)task * a->width;
     float key_squares = 0, value_squares = 0, match = 0;
     EACH(i, a->width) {
       key_squares += key[i] * key[i], value_squares += value[i] * value[i];
@@ -35,7 +36,8 @@ KERNEL(add_ngrams, NgramArgs) {
       UNROLL_SOME for (int tap = 0; tap < a->taps; tap++) {
         int from = row - (a->taps - 1 - tap) * a->dilation;
         if (start + from < 0) continue;
-        const float *input = from >= 0 ? a->normed + (i64)from * channels : a->history + (start + from) % HISTORY * channels;
+        const float *input =
+            from >= 0 ? a->normed + (i64)from * channels : a->history + (start + from) % HISTORY * channels;
         OWN(j, i, 32) sums[j] = fmaf(a->conv[(32 * task + i) * a->taps + tap], input[32 * task + i], sums[j]);
       }
       i64 at = (i64)row * channels + 32 * task;
@@ -44,7 +46,8 @@ KERNEL(add_ngrams, NgramArgs) {
     SYNC();
     WARPS(back, MIN(rows, HISTORY)) {
       int row = rows - 1 - back;
-      OWN(j, i, 32) a->history[(start + row) % HISTORY * channels + 32 * task + i] = a->normed[(i64)row * channels + 32 * task + i];
+      OWN(j, i, 32)
+        a->history[(start + row) % HISTORY * channels + 32 * task + i] = a->normed[(i64)row * channels + 32 * task + i];
     }
   }
 }

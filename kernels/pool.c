@@ -115,7 +115,8 @@ Pool *pool_open(int size, Mailbox *mailbox, const Steps *jobs) {
   pthread_mutex_init(&pool->lock, NULL), pthread_mutex_init(&pool->busy, NULL);
   pthread_cond_init(&pool->work, NULL), pthread_cond_init(&pool->windows, NULL);
   for (; pool->started < size - !mailbox; pool->started++) {
-    if (!pthread_create(pool->threads + pool->started, NULL, pool->started < size - 1 ? work : listen_to_gpu, pool)) continue;
+    if (!pthread_create(pool->threads + pool->started, NULL, pool->started < size - 1 ? work : listen_to_gpu, pool))
+      continue;
     pool->mailbox = NULL;
     pool_close(pool);
     return NULL;

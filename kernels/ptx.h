@@ -17,7 +17,8 @@ INLINE void prefetch_line(const void *address) { asm volatile("prefetch.global.L
 // A warp asks for whole, aligned lines.
 INLINE void prefetch_range(const void *address, int bytes) {
 #if __CUDA_ARCH__ >= 900
-  if (THREAD % 32 == 0 && bytes > 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+  if (THREAD % 32 == 0 && bytes > 0)
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 #else
   UNROLL_NONE for (int at = THREAD % 32 * 128; at < bytes; at += 32 * 128) prefetch_line((const u8 *)address + at);
 #endif

@@ -30,7 +30,8 @@ KERNEL(add_and_norm, ResidualArgs) {
     MY_GROUPS(round, group) OWN(j, i, 32) scales[round][j] = norm[32 * group + i];
     WAIT();
     float gain = a->gains ? a->gains[task] : a->gain;
-    MY_GROUPS(round, group) OWN(j, i, 32) x[round][j] = a->before ? a->before[(i64)task * WIDTH + 32 * group + i] : 0.0f;
+    MY_GROUPS(round, group) OWN(j, i, 32)
+      x[round][j] = a->before ? a->before[(i64)task * WIDTH + 32 * group + i] : 0.0f;
     UNROLL for (int t = 0; t < TERMS; t++) {
       i64 pair = (i64)(a->by_stream ? task : row) * TERMS + t;
       terms[t] = (!LONG && a->from_pool && a->from_pool[pair] ? a->pool_terms : a->terms) + pair * WIDTH;

@@ -89,7 +89,8 @@ KERNEL(route, RouteArgs) {
       else a->pool.jobs[rank - linked] = job_of(stored, 0, next_pair[e], wanted[e], 0);
     }
     EACH(i, shared_jobs) {
-      a->gpu.jobs[linked + i] = job_of(a->shared_expert, 0, i * SHARED_ROWS, MIN(SHARED_ROWS, rows - i * SHARED_ROWS), 1);
+      int first = i * SHARED_ROWS;
+      a->gpu.jobs[linked + i] = job_of(a->shared_expert, 0, first, MIN(SHARED_ROWS, rows - first), 1);
     }
     EACH(e, EXPERTS) if (served[e] == HIT) {
       a->gpu.jobs[linked + shared_jobs + fetch_add(&hit_count, 1)] = job_of(slots[e], 0, next_pair[e], wanted[e], 0);
@@ -113,7 +114,8 @@ KERNEL(route, RouteArgs) {
       post(a->courier, a->job);
     }
     if (THREAD == THREADS - 1 && admit && linked) {
-      for (int rank = 0; rank < linked; rank++) a->gpu.jobs[rank].weights = table[ranked[rank]] = evict(a, wanted, &queue);
+      for (int rank = 0; rank < linked; rank++)
+        a->gpu.jobs[rank].weights = table[ranked[rank]] = evict(a, wanted, &queue);
       *a->victims_used = queue.used;
     }
     note_visit(a, visit, choices, hit_count, linked, pooled, skip_count);

@@ -38,7 +38,8 @@ INLINE Job job_of(u64 weights, u64 source, int first, int count, int shared) {
 }
 
 // Notes, for the window's report, what the layer routed to and how the planner served it.
-INLINE void note_visit(const RouteArgs *a, int index, const int *choices, int hits, int linked, int pooled, int skipped) {
+INLINE void note_visit(const RouteArgs *a, int index, const int *choices, int hits, int linked, int pooled,
+    int skipped) {
   int rows = a->window->rows, first = MAX(0, rows - REPORTED_ROWS);
   EACH(i, (rows - first) * USED) {
     a->routing[index * REPORTED_ROWS * USED + i] = choices[(first + i / USED) * CHOICES + i % USED];

@@ -37,7 +37,8 @@ KERNEL(score_tokens, SampleArgs) {
         scores[j] = scores[j] > 0 ? scores[j] / how.repetition_penalty : scores[j] * how.repetition_penalty;
         scores[j] -= (seen[j] > 1) * how.presence_penalty + seen[j] / 2 * how.frequency_penalty;
       }
-      OWN(j, i, SLICE) a->scores[row * SLICES * SLICE + at + i] = scores[j] = at + i < vocab ? scores[j] / warmth : -1e30f;
+      OWN(j, i, SLICE)
+        a->scores[row * SLICES * SLICE + at + i] = scores[j] = at + i < vocab ? scores[j] / warmth : -1e30f;
       OWN(j, i, SLICE) largest = MAX(largest, sortable(scores[j]));
       float peak = unsorted(warp_max(largest));
       if (a->window->draft_floor > 0) OWN(j, i, SLICE) mass += exponential(scores[j] - peak);
@@ -82,7 +83,8 @@ KERNEL(draw_token, SampleArgs) {
     if (how.temperature > 0) filter(&list, &how, peak);
     best = 0;
     CANDIDATES(token, score, list) {
-      u32 key = sortable(how.temperature > 0 ? score - peak + gumbel(how.seed, a->window->drawn_position + row, token) : score);
+      int position = a->window->drawn_position + row;
+      u32 key = sortable(how.temperature > 0 ? score - peak + gumbel(how.seed, position, token) : score);
       if (key > best) best = key, from_end = vocab - token;
     } END_CANDIDATES
     u32 winner = block_max(best);

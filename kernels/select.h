@@ -10,7 +10,8 @@ typedef struct { const float *values, *peaks; int count; float floor; } Candidat
 #define CANDIDATES(i, value, list)                                                    \
   WARPS(slice_, CEIL((list).count, SLICE)) if (!(list).peaks || (list).peaks[slice_] >= (list).floor) { \
     float held_[SLOTS(SLICE)];                                                        \
-    OWN(j_, i_, SLICE) held_[j_] = slice_ * SLICE + i_ < (list).count ? (list).values[slice_ * SLICE + i_] : -INFINITY; \
+    OWN(j_, i_, SLICE)                                                                \
+      held_[j_] = slice_ * SLICE + i_ < (list).count ? (list).values[slice_ * SLICE + i_] : -INFINITY; \
     OWN(j_, i_, SLICE) {                                                              \
       int i = slice_ * SLICE + i_;                                                    \
       float value = held_[j_];                                                        \

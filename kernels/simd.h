@@ -12,7 +12,8 @@
 #endif
 #endif
 
-#define VECTOR(type, name, bytes) typedef type name __attribute__((vector_size(bytes * SIMD_ROWS), aligned(2), may_alias))
+#define VECTOR(type, name, bytes) \
+  typedef type name __attribute__((vector_size(bytes * SIMD_ROWS), aligned(2), may_alias))
 VECTOR(u32, word, 4);
 VECTOR(int, signed_word, 4);
 VECTOR(float, real, 4);
@@ -26,7 +27,9 @@ INLINE real bits_real(word x) { return (real)x; }
 #if SIMD_ROWS == 16
 #include <immintrin.h>
 
-INLINE word load_halves(const u8 *address) { return (word)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)address)); }
+INLINE word load_halves(const u8 *address) {
+  return (word)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)address));
+}
 INLINE real half_real(word x) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)x)); }
 INLINE real fused(real x, real y, real z) { return _mm512_fmadd_ps(x, y, z); }
 INLINE word gather(const u32 *table, word index) { return (word)_mm512_i32gather_epi32((__m512i)index, table, 4); }
@@ -46,13 +49,17 @@ INLINE word dot4(word sum, word q, int x, int bias) {
 #elif SIMD_ROWS == 8
 #include <immintrin.h>
 
-INLINE word load_halves(const u8 *address) { return (word)_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)address)); }
+INLINE word load_halves(const u8 *address) {
+  return (word)_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)address));
+}
 INLINE real half_real(word x) {
   __m256i low = (__m256i)(x & 0xffff);
   return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
 }
 INLINE real fused(real x, real y, real z) { return _mm256_fmadd_ps(x, y, z); }
-INLINE word gather(const u32 *table, word index) { return (word)_mm256_i32gather_epi32((const int *)table, (__m256i)index, 4); }
+INLINE word gather(const u32 *table, word index) {
+  return (word)_mm256_i32gather_epi32((const int *)table, (__m256i)index, 4);
+}
 INLINE word look_up_bytes(word x, u32 t0, u32 t1, u32 t2, u32 t3) {
   return (word)_mm256_shuffle_epi8(_mm256_setr_epi32(t0, t1, t2, t3, t0, t1, t2, t3), (__m256i)x);
 }
@@ -113,5 +120,7 @@ INLINE word in_nibble_order(word signs) {
   swapped = (signs ^ signs >> 4) & 0x00f000f0;
   return signs ^ swapped ^ swapped << 4;
 }
-INLINE word byte_pair(word low, word high, int i) { return (low >> 8 * i & 255) | ((i ? high >> (8 * i - 8) : high << 8) & 0xff00); }
+INLINE word byte_pair(word low, word high, int i) {
+  return (low >> 8 * i & 255) | ((i ? high >> (8 * i - 8) : high << 8) & 0xff00);
+}
 INLINE void look_up_eight(word codes, u32 t0, u32 t1, word *q) { look_up_nibbles(codes, t0, t1, 0, 0, q, q + 1); }

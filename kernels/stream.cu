@@ -26,7 +26,8 @@ KERNEL(sort_rows, RouteArgs) {
     RUN(e, EXPERTS) pairs += wanted[e], jobs += CEIL(wanted[e], JOB_ROWS);
     pairs = HAS_SHARED * rows + block_prefix(pairs), jobs = shared_jobs + block_prefix(jobs);
     RUN(e, EXPERTS) {
-      u64 slot = layer->table[layer->first_expert + e], staged = layer->staging[e / HALF] + e % HALF * layer->expert_bytes;
+      u64 slot = layer->table[layer->first_expert + e];
+      u64 staged = layer->staging[e / HALF] + e % HALF * layer->expert_bytes;
       for (int done = 0; done < wanted[e]; done += JOB_ROWS)
         a->gpu.jobs[jobs++] = job_of(slot ? slot : staged, 0, pairs + done, MIN(JOB_ROWS, wanted[e] - done), 0);
       next_pair[e] = pairs, pairs += a->wanted[e] = wanted[e];
@@ -34,7 +35,8 @@ KERNEL(sort_rows, RouteArgs) {
       if (e == HALF - 1) a->gpu.count[0] = 0, a->gpu.count[1] = jobs;
       if (e == EXPERTS - 1) a->gpu.count[2] = jobs;
     }
-    EACH(i, shared_jobs) a->gpu.jobs[i] = job_of(a->shared_expert, 0, i * JOB_ROWS, MIN(JOB_ROWS, rows - i * JOB_ROWS), 1);
+    EACH(i, shared_jobs)
+      a->gpu.jobs[i] = job_of(a->shared_expert, 0, i * JOB_ROWS, MIN(JOB_ROWS, rows - i * JOB_ROWS), 1);
     fence_for_host();
     SYNC();
     if (THREAD == 0) fresh(i64, &a->courier->routed_layer) = layer->index;

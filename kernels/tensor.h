@@ -41,7 +41,8 @@ INLINE uint4 halves_of(const float *eight) {
   return uint4{pair_of(low.x, low.y), pair_of(low.z, low.w), pair_of(high.x, high.y), pair_of(high.z, high.w)};
 }
 
-// scale * (byte - bias) + offset for 8 bytes, with scale and offset as pairs. A byte under 0x64 is the half 1024 + byte.
+// scale * (byte - bias) + offset for 8 bytes, with scale and offset as pairs.
+// A byte with 0x64 above it is the half 1024 + byte.
 INLINE uint4 halves_of(u32 low, u32 high, int bias, u32 scale, u32 offset) {
   auto two = [&](u32 bytes, u32 which) {
     return pair_fused(pair_minus(permute(bytes, 0x64646464, which), (0x6400 + bias) * 0x10001), scale, offset);

@@ -92,7 +92,8 @@ INLINE void commit(const CloseArgs *a, Outcome *outcome) {
   }
   int accepted = MAX(0, kept - 1), rows = trunk->rows - trunk->drafts + accepted, at_start = trunk->position == 0;
   cursor->position = trunk->position + rows, cursor->replay = accepted, cursor->ended = ended;
-  Outcome result = {a->courier->opened, clock_ns(), cursor->position, trunk->rows, trunk->drafts, accepted, kept, ended};
+  Outcome result = {a->courier->opened, clock_ns(), cursor->position, trunk->rows, trunk->drafts, accepted, kept,
+      ended};
   result.visits = a->courier->visited;
   *outcome = result;
   place_draft_layer(a->draft, trunk, trunk->position - 1 + at_start, rows - at_start, a->streams);
