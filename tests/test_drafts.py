@@ -1,5 +1,7 @@
 """Speculation never changes the text, whatever is drafted and however much of it is right."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -139,3 +141,18 @@ def test_lookup_follows_the_longest_match():
 def test_the_draft_head_grows_for_other_scripts():
     assert draft_vocab(np.array([5, 248046, 7]), 248320) == DRAFT_VOCAB
     assert draft_vocab(np.array([5, 150000, 160000]), 248320) == 248320
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_the_pocket_model_drafts_well_on_text_it_never_saw(device):
+    with load_on(device, "pocket") as engine:
+        tokens = engine.tokenizer.encode(Path(__file__).read_text())[:600]
+        agreement = (engine.draft_logits(tokens).argmax(1) == engine.logits(tokens)[1:].argmax(1)).float().mean()
+        print(f"first drafts accepted: {agreement:.3f}")
+        assert agreement >= 0.5
+        for options in ({"temperature": 0}, SAMPLED):
+            texts = set()
+            for width in [*range(1, 9), "auto"]:
+                engine.tune(spec=width)
+                texts.add(tuple(engine.generate(tokens[:50], 80, ignore_eos=True, **options).tokens))
+            assert len(texts) == 1
