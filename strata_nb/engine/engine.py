@@ -223,6 +223,7 @@ class Engine:
 
     def _ids(self, prompt: Prompt, room: int) -> list[int]:
         """Checked token ids, which leave `room` in the context."""
+        self._open_windows()
         if isinstance(prompt, str):
             prompt = self._tokenizer().encode(prompt) if prompt else []
         ids = prompt.tolist() if isinstance(prompt, np.ndarray | torch.Tensor) else prompt
@@ -355,7 +356,10 @@ class Engine:
                 with suppress(DeviceError):
                     windows.settle()
                 windows.close()
-            vars(self).pop("_prefixes", None)
+            if prefixes := vars(self).pop("_prefixes", None):
+                vars(prefixes).clear()
+            for name in ("model", "drafter", "store"):  # they hold the file open
+                vars(self).pop(name, None)
             self.device.close()
 
     def __enter__(self) -> Self:
@@ -377,4 +381,4 @@ def load(source: str | os.PathLike[str] | None = None, **settings: Any) -> Engin
     """Load a GGUF (any shard), a safetensors folder or a hub id. With no source, the default model."""
     checked = Settings().changed(settings)
     gc.collect()  # an engine that was dropped without `close` gives its memory back now
-    return Engine(ModelFile(resolve(source, checked.quant)), checked)
+    return Engine(ModelFile(resolve(source, checked.quant, side_file=checked.mtp == AUTO)), checked)

@@ -83,7 +83,7 @@ class Rig:
         if self.engine and self._loaded == self.load_key(changes):
             retune(self.engine, settings)
             return self.engine
-        file = ModelFile(resolve(changes.get("source", self._source), settings.quant))
+        file = ModelFile(resolve(changes.get("source", self._source), settings.quant, side_file=settings.mtp == AUTO))
         self._loaded, began = None, time.perf_counter()
         if self.engine:
             observers = self.engine.observers

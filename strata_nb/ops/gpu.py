@@ -82,14 +82,17 @@ class CardElastic(Elastic):
         return intact
 
     def _map(self, start: int, size: int) -> None:
+        unmap = self.card.release_later("cuMemUnmap", (self._address + start, size))
         with self.card.current():
             memory = _call("cuMemCreate", size, self._kind, 0)
             try:
                 _call("cuMemMap", self._address + start, size, 0, memory, 0)
+                _call("cuMemSetAccess", self._address + start, size, [self._access], 1)
+                self._pieces.append((start + size, unmap))
             finally:
                 _call("cuMemRelease", memory)  # it lives on for as long as it is mapped
-            _call("cuMemSetAccess", self._address + start, size, [self._access], 1)
-        self._pieces.append((start + size, self.card.release_later("cuMemUnmap", (self._address + start, size))))
+                if self._mapped == start:  # stopped halfway
+                    unmap()
 
 # %% ../../nbs/ops/04_gpu.ipynb #d0f643f2
 _LARGEST_CONTEXT = 1 << 30
@@ -130,7 +133,8 @@ class Gpu(Device):
 
     def release_later(self, function: str, arguments: tuple[Any, ...], *keep_alive: object) -> weakref.finalize:
         """Have the driver's `function` called when the device goes, unless the result is called sooner."""
-        self._releases.pop(key := (function, int(arguments[0])), None)
+        if earlier := self._releases.pop(key := (function, int(arguments[0])), None):
+            earlier.detach()
         return self._releases.setdefault(
             key, weakref.finalize(self, _undo, self._context, function, arguments, *keep_alive)
         )
