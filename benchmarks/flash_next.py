@@ -104,12 +104,16 @@ class Stages:
             self.protocol("24GiB", engine)
             self.walks("24GiB-32K", engine, 32768, 2, [20000], spec=1)
             self.walks("24GiB-128K", engine, 131072, 512, [20000], spec=1)
-            if "million" in self.wanted:
-                self.walks("24GiB-1M", engine, (1 << 20) - 128, 128, [0], spec=1)
+
+    def million(self):
+        """With no drafts, it does not matter how good the twin's are."""
+        self.write_twin("--accept", "0.2")
+        with self.engine("24GiB-million", vram="24GiB", context=1 << 20, spec=1) as engine:
+            self.walks("24GiB-1M", engine, (1 << 20) - 128, 128, [0])
 
     def disk(self):
         """With an n-gram table of the real size on a disk, and none of it in the page cache."""
-        self.write_twin()
+        self.write_twin("--accept", "0.2")
         file = ModelFile(self.twin)
         if not self.table.exists():
             write_table(self.table, file.tensors[TABLE])
@@ -118,7 +122,7 @@ class Stages:
         file.tensors[TABLE] = ModelFile(self.table).tensors[TABLE]
         file.metadata["qwen4exp.ple.head_vocab_sizes"] = TABLE_HEADS
         file.metadata["qwen4exp.ple.head_offsets"] = TABLE_HEADS.cumsum() - TABLE_HEADS
-        with self.engine("disk", file, vram="24GiB", context=33792) as engine:
+        with self.engine("disk", file, vram="24GiB", context=33792, spec=1) as engine:
             self.walks("disk-4K", engine, 4096, 256, [20000])
             self.walks("disk-32K", engine, 32768, 2, [30000])
 
@@ -126,14 +130,12 @@ class Stages:
         self.write_twin("--accept", "0.2")
         with self.engine("accept-0.2", context=4608) as engine:
             self.protocol("accept-0.2-all", engine)
-            engine.tune(expert_cache=3900)
-            self.protocol("accept-0.2-3900", engine)
 
     def packs(self):
         for pack in ("Q2_0", "IQ2_XS", "IQ3_S", "UD-IQ4_XS"):
             self.write_twin("--pack", pack, "--layers", "32" if pack == "UD-IQ4_XS" else "48")
             with self.engine(pack, vram="12GiB", context=4608) as engine:
-                self.keep(f"{pack}-12GiB", bench(engine, runs=1))
+                self.walks(f"{pack}-12GiB", engine, 4096, 256, [20000])
 
 
 def write_table(path, small):
@@ -143,11 +145,11 @@ def write_table(path, small):
     write_gguf(path, {}, [LazyTensor(TABLE, small.format, (rows, small.shape[1]), pieces)])
 
 
-STAGES = ["all", "small", "lab", "medium", "million", "disk", "poor_drafts", "packs"]
+STAGES = ["all", "small", "lab", "medium", "packs", "poor_drafts", "million", "disk"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("stages", nargs="*", help=f"Of {', '.join(STAGES)}. lab is part of small, million of medium.")
+    parser.add_argument("stages", nargs="*", help=f"Of {', '.join(STAGES)}. lab is a part of small.")
     parser.add_argument("--scratch", type=Path, default=Path("/dev/shm"))
     parser.add_argument("--disk", type=Path, default=Path("."), help="Where to write the n-gram table of 28.8 GB.")
     parser.add_argument("--folder", type=Path, default=HERE / "results/h200")
@@ -155,5 +157,5 @@ if __name__ == "__main__":
     arguments.folder.mkdir(parents=True, exist_ok=True)
     stages = Stages(arguments.stages or STAGES, arguments.scratch, arguments.disk, arguments.folder)
     for stage in stages.wanted:
-        if stage not in ("lab", "million"):
+        if stage != "lab":
             getattr(stages, stage)()
