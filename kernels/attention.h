@@ -64,7 +64,8 @@ INLINE void store_part(u8 *part, int bits, const float *x) {
 #define MAX_SPLITS 256
 
 INLINE int cells_a_split(const AttentionArgs *a, int position) {
-  return CEIL(CEIL(cells_seen(position), a->splits), 32) * 32;
+  const int least = GPU ? 32 : 256;
+  return CEIL(CEIL(cells_seen(position), a->splits), least) * least;
 }
 
 INLINE float *partial_of(const AttentionArgs *a, int row, int head, int split) {

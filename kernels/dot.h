@@ -34,14 +34,22 @@ INLINE int input_bytes(int type) {
   return is_float(type) ? sizeof(FloatBlock) : block_values(type) / 32 * sizeof(Int8Block);
 }
 
+#ifndef SUMS_IN_SHORTS
+INLINE word dot_words(word sum, const word *q, const int *x, int count, int bias, int bits) {
+  EIGHT(i) if (i < count) sum = dot4(sum, q[i], x[i], bias);
+  return sum;
+}
+#endif
+
 INLINE real add_group(real sum, const Group *w, const Int8Block *x) {
   UNROLL for (int part = 0; part < 2; part++) {
     if (part == w->parts) break;
-    int input_sum = x->sums[w->parts == 1 ? 2 : part];
-    word product = splat_word(-BIAS_LEFT(w->bias) * input_sum);
-    EIGHT(i) if (w->parts == 1 || i / 4 == part) product = dot4(product, w->q[i], x->q[i], w->bias);
-    sum = fused(w->scale[part] * x->scale, to_real(product), sum);
-    if (w->has_minimum) sum = fused(w->minimum[part], splat(x->scale * (float)-input_sum), sum);
+    word input_sum = splat_word(x->sums[w->parts == 1 ? 2 : part]);
+    word unbiased = -BIAS_LEFT(w->bias) * input_sum;
+    word product = dot_words(unbiased, w->q + 4 * part, x->q + 4 * part, 8 / w->parts, w->bias, w->bits);
+    real scale = splat(x->scale);
+    sum = fused(w->scale[part] * scale, to_real(product), sum);
+    if (w->has_minimum) sum = fused(-w->minimum[part], scale * to_real(input_sum), sum);
   }
   return sum;
 }

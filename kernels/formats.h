@@ -12,10 +12,15 @@
 // A block's words, `stride` apart, the scale that was moved, and the format's codebook if it has one.
 typedef struct { const word *words; int stride; word half; const u32 *codebook; } Packed;
 
-// 32 weights as unsigned bytes: weight = scale * (q - bias) - minimum. With two parts, each 16 have their own pair.
-typedef struct { word q[8]; real scale[2], minimum[2]; int bias, parts, has_minimum; } Group;
+// 32 weights as bytes of at most `bits`: weight = scale * (q - bias) - minimum.
+// With two parts, each 16 have their own pair.
+typedef struct { word q[8]; real scale[2], minimum[2]; int bias, parts, has_minimum, bits; } Group;
 
 INLINE int is_float(int type) { return type == F32 || type == F16 || type == BF16; }
+INLINE int code_bits(int type) {
+  if (type == Q4_0 || type == Q4_1 || type == Q4_K || type == Q2_0 || type == Q2_K || type == Q3_K) return 4;
+  return type == Q5_0 || type == Q5_1 || type == Q5_K ? 5 : type == Q6_K ? 6 : 8;
+}
 INLINE int scale_comes_last(int type) { return type == Q3_K || type == Q6_K; }
 
 #define WORD(i) b.words[(i) * b.stride]
@@ -51,7 +56,7 @@ INLINE real odd(word x) { return to_real(2 * x + 1); }
 // Unpacks weights 32g to 32g + 31 of a block. With constant arguments, all but one case folds away.
 INLINE Group unpack(int type, Packed b, u32 g) {
   Group out;
-  out.bias = 0, out.parts = 1, out.has_minimum = 0;
+  out.bias = 0, out.parts = 1, out.has_minimum = 0, out.bits = code_bits(type);
   real d = half_real(b.half);
   word signs;
   switch (type) {

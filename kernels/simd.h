@@ -31,6 +31,7 @@ INLINE word load_halves(const u8 *address) {
   return (word)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)address));
 }
 INLINE real half_real(word x) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)x)); }
+INLINE real load_half_reals(const u8 *address) { return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)address)); }
 INLINE real fused(real x, real y, real z) { return _mm512_fmadd_ps(x, y, z); }
 INLINE word gather(const u32 *table, word index) { return (word)_mm512_i32gather_epi32((__m512i)index, table, 4); }
 INLINE word look_up_bytes(word x, u32 t0, u32 t1, u32 t2, u32 t3) {
@@ -56,6 +57,7 @@ INLINE real half_real(word x) {
   __m256i low = (__m256i)(x & 0xffff);
   return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
 }
+INLINE real load_half_reals(const u8 *address) { return _mm256_cvtph_ps(_mm_loadu_si128((const void *)address)); }
 INLINE real fused(real x, real y, real z) { return _mm256_fmadd_ps(x, y, z); }
 INLINE word gather(const u32 *table, word index) {
   return (word)_mm256_i32gather_epi32((const int *)table, (__m256i)index, 4);
@@ -69,15 +71,24 @@ INLINE word mirror_where(word bytes, word signs, int octet, int half) {
 }
 
 // Pairs of products saturate at 16 bits, so full-range weights shed their bias and hand their sign to x.
+// Weights of fewer bits leave room to add several pairs before they are widened.
 #define BIAS_LEFT(bias) ((bias) == 128 ? 0 : (bias))
-INLINE word dot4(word sum, word q, int x, int bias) {
-  __m256i weights = (__m256i)q, inputs = _mm256_set1_epi32(x);
-  if (bias == 128) {
-    weights = (__m256i)(q ^ 0x80808080);
-    inputs = _mm256_sign_epi8(inputs, weights);
-    weights = _mm256_abs_epi8(weights);
+#define SUMS_IN_SHORTS
+INLINE word dot_words(word sum, const word *q, const int *x, int count, int bias, int bits) {
+  const int together = bits < 7 ? 1 << (7 - bits) : 1;
+  __m256i shorts;
+  UNROLL for (int i = 0; i < count; i++) {
+    __m256i weights = (__m256i)q[i], inputs = _mm256_set1_epi32(x[i]);
+    if (bias == 128) {
+      weights = (__m256i)(q[i] ^ 0x80808080);
+      inputs = _mm256_sign_epi8(inputs, weights);
+      weights = _mm256_abs_epi8(weights);
+    }
+    __m256i pairs = _mm256_maddubs_epi16(weights, inputs);
+    shorts = i % together ? _mm256_add_epi16(shorts, pairs) : pairs;
+    if ((i + 1) % together == 0 || i + 1 == count) sum += (word)_mm256_madd_epi16(shorts, _mm256_set1_epi16(1));
   }
-  return sum + (word)_mm256_madd_epi16(_mm256_maddubs_epi16(weights, inputs), _mm256_set1_epi16(1));
+  return sum;
 }
 
 #else
@@ -88,6 +99,7 @@ INLINE word dot4(word sum, word q, int x, int bias) {
 #define BY_ROW(type, value) type out; for (int i = 0; i < SIMD_ROWS; i++) out[i] = value; return out
 INLINE word load_halves(const u8 *address) { return __builtin_convertvector(*(const half_word *)address, word); }
 INLINE real half_real(word x) { BY_ROW(real, from_half(x[i])); }
+INLINE real load_half_reals(const u8 *address) { return half_real(load_halves(address)); }
 INLINE real fused(real x, real y, real z) { BY_ROW(real, fmaf(x[i], y[i], z[i])); }
 INLINE word gather(const u32 *table, word index) { BY_ROW(word, table[index[i]]); }
 static word look_up_bytes(word x, u32 t0, u32 t1, u32 t2, u32 t3) {

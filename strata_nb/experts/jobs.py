@@ -57,7 +57,7 @@ def run_experts(
     blocks, size = (1, 0) if scratch is None else scratch.shape
     args = expert_args(program, work, ffns, x, out) | {"scratch": scratch, "scratch_bytes": size}
     formats = [tensor.format for ffn in ffns for tensor in ffn]
-    at_once = program.rows_at_once(min(program.rows, 4))  # few experts are wanted by more rows
+    at_once = program.rows_at_once(min(program.rows, 4))  # few of a window's experts are wanted by more rows
     for kernel in ("experts_up", "experts_down"):
         program.launch(f"experts.cu:{kernel}", blocks, {"ROWS": at_once}, args, formats)
 

@@ -323,7 +323,9 @@ class Program:
     def rows_at_once(self, rows: int | None = None) -> int:
         """How many rows share one read of the weights."""
         rows = rows or self.rows
-        return 1 if rows == 1 else 4 if rows <= 4 and self.device.is_gpu and not self.on_pool else WINDOW_ROWS
+        if rows > 1 and (self.on_pool or not self.device.is_gpu):
+            return 32  # a CPU loops over those that there are
+        return 1 if rows == 1 else 4 if rows <= 4 else WINDOW_ROWS
 
 # %% ../../nbs/ops/03_device.ipynb #8de14971
 WINDOW_WORDS = ffi.sizeof("Window") // 4
