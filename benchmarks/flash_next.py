@@ -96,20 +96,14 @@ class Stages:
                 from share_search import share_search
 
                 dashboard_cost(engine, self.folder / "dashboard_cost.json")
-                share_search(engine, self.folder / "share_search", expert_cache=min(4400, engine.plan.slots))
+                share_search(engine, self.folder / "share_search", expert_cache=engine.plan.slots, seconds=64)
 
     def medium(self):
         self.write_twin()
-        with self.engine("24GiB", vram="24GiB", context=1 << 20) as engine:
+        with self.engine("24GiB", vram="24GiB", context=1 << 18) as engine:
             self.protocol("24GiB", engine)
             self.walks("24GiB-32K", engine, 32768, 2, [20000], spec=1)
             self.walks("24GiB-128K", engine, 131072, 512, [20000], spec=1)
-
-    def million(self):
-        """With no drafts, it does not matter how good the twin's are."""
-        self.write_twin("--accept", "0.2")
-        with self.engine("24GiB-million", vram="24GiB", context=1 << 20, spec=1) as engine:
-            self.walks("24GiB-1M", engine, (1 << 20) - 128, 128, [0])
 
     def disk(self):
         """With an n-gram table of the real size on a disk, and none of it in the page cache."""
@@ -128,8 +122,10 @@ class Stages:
 
     def poor_drafts(self):
         self.write_twin("--accept", "0.2")
-        with self.engine("accept-0.2", context=4608) as engine:
-            self.protocol("accept-0.2-all", engine)
+        with self.engine("accept-0.2", vram="24GiB", context=1 << 20) as engine:
+            self.protocol("accept-0.2-24GiB", engine)
+            if "million" in self.wanted:  # with no drafts, it does not matter how good the twin's are
+                self.walks("24GiB-1M", engine, (1 << 20) - 128, 128, [0], spec=1)
 
     def packs(self):
         for pack in ("Q2_0", "IQ2_XS", "IQ3_S", "UD-IQ4_XS"):
@@ -149,7 +145,7 @@ STAGES = ["all", "small", "lab", "medium", "packs", "poor_drafts", "million", "d
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("stages", nargs="*", help=f"Of {', '.join(STAGES)}. lab is a part of small.")
+    parser.add_argument("stages", nargs="*", help=f"Of {', '.join(STAGES)}. lab is in small, million in poor_drafts.")
     parser.add_argument("--scratch", type=Path, default=Path("/dev/shm"))
     parser.add_argument("--disk", type=Path, default=Path("."), help="Where to write the n-gram table of 28.8 GB.")
     parser.add_argument("--folder", type=Path, default=HERE / "results/h200")
@@ -157,5 +153,5 @@ if __name__ == "__main__":
     arguments.folder.mkdir(parents=True, exist_ok=True)
     stages = Stages(arguments.stages or STAGES, arguments.scratch, arguments.disk, arguments.folder)
     for stage in stages.wanted:
-        if stage != "lab":
+        if stage not in ("lab", "million"):
             getattr(stages, stage)()
