@@ -95,8 +95,8 @@ class Stages:
                 from dashboard_cost import dashboard_cost
                 from share_search import share_search
 
-                dashboard_cost(engine, self.folder / "dashboard_cost.json")
-                share_search(engine, self.folder / "share_search", expert_cache=engine.plan.slots, seconds=64)
+                dashboard_cost(engine, self.folder.parent / "dashboard_cost.json")
+                share_search(engine, self.folder.parent / "share_search", expert_cache=engine.plan.slots, seconds=64)
 
     def medium(self):
         self.write_twin()
@@ -118,7 +118,6 @@ class Stages:
         file.metadata["qwen4exp.ple.head_offsets"] = TABLE_HEADS.cumsum() - TABLE_HEADS
         with self.engine("disk", file, vram="24GiB", context=33792, spec=1) as engine:
             self.walks("disk-4K", engine, 4096, 256, [20000])
-            self.walks("disk-32K", engine, 32768, 2, [30000])
 
     def poor_drafts(self):
         self.write_twin("--accept", "0.2")

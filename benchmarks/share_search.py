@@ -14,17 +14,17 @@ from strata_nb.lab.bench import walk
 from strata_nb.lab.rig import Rig
 
 FOLDER = Path(__file__).parent / "results/share_search"
-MIXES = [(50, 4), (13, 14), (13, 4), (3, 14)]  # link_gbs and pool_workers; the fastest first, to hand on spare time
+MIXES = [(3, 14), (50, 4), (13, 14), (13, 4)]  # link_gbs and pool_workers
 WORKER_GBS = 2.9  # on the H200's host. It only places the fixed shares.
 PROMPT, WARMUP, ONWARD = 64, 16, 8  # ids in the warm-up's prompt, in its reply, and in the timed prompt after them
 
 
 def shares_to_try(link_gbs, workers):
-    """The rules, the end of the range that may win, and from half to four times the odds at which both roads finish
-    together. If time runs out, the last is the least missed."""
+    """The rules, the end of the range that may win, and from a quarter of the odds at which both roads should finish
+    together up to those odds."""
     odds = link_gbs / (WORKER_GBS * workers)
-    *near, far = (round(times * odds / (1 + times * odds), 2) for times in (1, 2, 0.5, 4))
-    return ["auto", *near, float(odds > 0.15), "strata-measured", "strata-start", far]
+    near = [round(times * odds / (1 + times * odds), 2) for times in (0.5, 1, 0.25)]
+    return ["auto", float(odds > 1), *near, "strata-measured", "strata-start"]
 
 
 def share_search(engine, folder=FOLDER, expert_cache=4400, skip_windows=100, windows=56, repeats=1, seconds=73):

@@ -6,6 +6,7 @@ import torch
 from devices import CUDA, HERE, load_on, row_errors
 
 from strata_nb.model.draft import write_small_model
+from strata_nb.ops.products import floats
 
 FIXTURES = HERE / "fixtures"
 DEVICES = ["cpu", "emulated", CUDA]
@@ -16,15 +17,31 @@ FILES = ["qwen3moe", "qwen35moe", "qwen4exp-00002-of-00002", "qwen4exp-fused"]
 @pytest.mark.parametrize("device", DEVICES)
 def test_logits_match_transformers(device, name):
     known = np.load(FIXTURES / f"{name.split('-')[0]}.npz")
-    tokens = known["tokens"][: 66 if device == "emulated" else None]
+    tokens = known["tokens"][: 21 if device == "emulated" else None]
     with load_on(device, FIXTURES / f"{name}.gguf", context=128, expert_cache=9) as engine:
         assert row_errors(engine.model.reference(known["tokens"]), known["logits"]).max() < 1e-4
-        for window in (None, 7) if device == "emulated" else (None, 1, 4, 7):
+        for window in (7,) if device == "emulated" else (None, 1, 4, 7):
             errors = row_errors(engine.logits(tokens, window), known["logits"][: len(tokens)])
-            in_halves = device != "cpu" and not window  # a long chunk rounds its activations to half precision
-            assert errors.median() < (0.003 if in_halves else 0.001) and errors.quantile(0.9) < (
-                0.01 if in_halves else 0.003
-            )
+            assert errors.median() < 0.001 and errors.quantile(0.9) < 0.003
+
+
+def linear_in_halves(x, weights, index=...):
+    return x.half().float() @ floats(weights, index).half().float().reshape(-1, weights.shape[-1]).T
+
+
+@pytest.mark.parametrize("name", ["qwen35moe", "qwen4exp-fused"])
+@pytest.mark.parametrize("device", ["emulated", CUDA])
+def test_a_long_chunk_matches_the_reference_in_half_precision(device, name, monkeypatch):
+    """The fixtures are unquantised, so the engine would not read them this way by itself. Against transformers in
+    float32, the rounding alone changes one of qwen35moe's experts, and with it every later row by 2.5%."""
+    tokens = np.load(FIXTURES / f"{name.split('-')[0]}.npz")["tokens"][:66]
+    for module in ("attention", "deltanet", "moe", "ngrams", "residual"):
+        monkeypatch.setattr(f"strata_nb.model.{module}.linear", linear_in_halves)
+    with load_on(device, FIXTURES / f"{name}.gguf", context=128, expert_cache=9) as engine:
+        engine._windows.tokens[:66] = tokens
+        engine._windows.fit(66, rows=66)
+        errors = row_errors(engine._windows.logits(66), engine.model.reference(tokens))
+    assert errors.median() < 0.003 and errors.quantile(0.9) < 0.01
 
 
 @pytest.fixture(scope="module")

@@ -23,7 +23,8 @@ _WORTH_STREAMING = 6  # short chunks that take as long as one pass of all the ex
 def longest_chunk(windows: Windows, positions: int) -> int:
     """The most rows that fit beside a text of so many positions, with the whole cache given up."""
     device = windows.device
-    rows = device.limit.rows * (device.is_gpu and device.pinned)
+    is_quantised = windows.recording.model.moes[0].routed.up.format.block > 1
+    rows = device.limit.rows * (device.is_gpu and device.pinned and is_quantised)
     while rows > device.capacity and windows.slots_at(Extent(round_up(positions, 2048), rows, streaming=True)) < 0:
         rows -= min(512, rows // 2)
     return max(rows, device.capacity)

@@ -101,7 +101,7 @@ class Balance:
         linked, pooled = MISS_COUNTS, MISS_COUNTS[:, None] - MISS_COUNTS  # [size, misses, linked]
         gpu = np.maximum(self.hits[0] / self.hits[1], (_LINK_START + link * linked) * (linked > 0))
         finish = np.maximum(gpu, (_POOL_START + pool * pooled) * (pooled > 0))
-        misses_an_admission = 1 + self.pool[1].sum() / self.link[1].sum()
+        misses_an_admission = min(1 + self.pool[1].sum() / self.link[1].sum(), 10)
         bonus = ELASTICITY * misses_an_admission / (1 / link + 1 / pool)
         return np.where(pooled >= 0, finish - bonus * linked, np.inf).argmin(-1)
 
