@@ -4,6 +4,8 @@ website:
     contents:
       - index.ipynb
       - 00_tour.ipynb
+      - section: Manual
+        contents: manual/*.ipynb
       - section: Weights
         contents: weights/*.ipynb
       - section: Ops

@@ -1,9 +1,12 @@
 """Every notebook runs from top to bottom, is committed without outputs, and matches its exported module."""
 
 import json
+import multiprocessing
+import os
 import shutil
 import subprocess
 import sys
+from contextlib import redirect_stderr
 from pathlib import Path
 
 import pytest
@@ -13,17 +16,27 @@ ROOT = Path(__file__).parent.parent
 NOTEBOOKS = sorted(path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts)
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.relative_to(ROOT / "nbs").as_posix())
 
-RUN = "import sys; from nbdev.test import test_nb; sys.exit(not test_nb(sys.argv[1], skip_flags=sys.argv[2:])[0])"
+# A process for each, as a reader's kernel would be, forked from one that has only imported the slow libraries.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["torch", "gguf", "nbdev.test", "plotly.graph_objects", "pytest"])
+
+
+def run_notebook(path, skipped, log):
+    from nbdev.test import test_nb
+
+    os.chdir(path.parent)
+    with log.open("w") as file, redirect_stderr(file):
+        passed, _ = test_nb(path, skip_flags=skipped)
+    sys.exit(not passed)
 
 
 @each_notebook
-def test_runs(path):
-    skipped = ["notest"] if torch.cuda.is_available() else ["notest", "gpu"]
-    # A process for each, as a reader's kernel would be: no notebook can lean on another's state.
-    result = subprocess.run(
-        [sys.executable, "-c", RUN, path, *skipped], cwd=path.parent, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr
+def test_runs(path, tmp_path):
+    skipped, log = ["notest"] if torch.cuda.is_available() else ["notest", "gpu"], tmp_path / "log"
+    process = PROCESSES.Process(target=run_notebook, args=(path, skipped, log))
+    process.start()
+    process.join()
+    assert process.exitcode == 0, log.read_text()
 
 
 @each_notebook
