@@ -39,13 +39,14 @@ def default_workers(beside_gpu: bool) -> int:
     spare = 0 if not beside_gpu else 2 if cores > 6 else 1
     return max(1, min(cores - spare, psutil.cpu_count(logical=False) or cores))
 
-# %% ../../nbs/ops/01_pool.ipynb #63855622
-ffi.cdef("""
+# %% ../../nbs/ops/01_pool.ipynb #b8da4a89
+_POOL_FUNCTIONS = """
     void *pool_open(int size, Mailbox *mailbox, const Steps *jobs);
     void pool_run(void *pool, Steps steps);
     void pool_expect(void *pool);
     void pool_close(void *pool);
-""")
+"""
+ffi.cdef(_POOL_FUNCTIONS, override=True)  # this cell may run beside the package, or twice
 
 
 class Pool:
