@@ -95,9 +95,13 @@ class EmulatedGpu(Gpu):
     _step_by_step = _as_graph
 
 
+class EmulatedV100(EmulatedGpu):
+    architecture = 70
+
+
 def make_device(kind, **options):
-    if kind in ("cuda", "emulated"):
-        return {"cuda": Gpu, "emulated": EmulatedGpu}[kind](**options)
+    if card := {"cuda": Gpu, "emulated": EmulatedGpu, "emulated V100": EmulatedV100}.get(kind):
+        return card(**options)
     return Device(instructions="native" if kind == "cpu" else kind, **options)
 
 

@@ -51,7 +51,7 @@ def test_chunked_and_whole_prompts_agree_on_a_trained_model(device):
 
 
 @pytest.mark.parametrize(("kv", "most"), [("int8", 0.01), ("k8v4", 0.12)])
-@pytest.mark.parametrize("device", ["cpu", *GPUS])
+@pytest.mark.parametrize("device", ["cpu", "emulated V100", *GPUS])
 def test_attention_over_a_quantised_cache(device, kv, most):
     device, attention = make_device(device), Attention(small_config(), RandomWeights({}))
     program, x = standalone(device, rows=8), device.mapped("x", 8, 256).normal_()
@@ -105,3 +105,14 @@ def test_closing_gives_the_card_back(small):
             engine.generate(TOKENS, 4)
         free.append(torch.cuda.mem_get_info()[0])
     assert free[2] >= free[1] - (2 << 20)
+
+
+def test_a_saved_profile_warms_the_cache_at_the_start_and_after_a_reset(small, tmp_path):
+    strata.save_profile(np.tile(np.arange(16.0), (5, 1)), tmp_path / "last.profile", mtp=True)
+    with load_on("cpu", small, profile=tmp_path / "last.profile", expert_cache=20) as engine:
+        for _ in range(2):
+            assert engine._windows.cache.resident.reshape(5, 16)[:, 12:].all()
+            engine.generate(TOKENS[:8], 20)
+            engine.reset()
+    with pytest.raises(strata.FileError, match="made for another model"):
+        strata.load("pocket", profile=tmp_path / "last.profile")
