@@ -102,6 +102,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                     'strata_nb/decode/recording.py'),
                                             'strata_nb.decode.recording.Recording.record': ( 'decode/recording.html#recording.record',
                                                                                              'strata_nb/decode/recording.py'),
+                                            'strata_nb.decode.recording.Recording.size_for': ( 'decode/recording.html#recording.size_for',
+                                                                                               'strata_nb/decode/recording.py'),
                                             'strata_nb.decode.recording.store_of': ( 'decode/recording.html#store_of',
                                                                                      'strata_nb/decode/recording.py')},
             'strata_nb.decode.reply': { 'strata_nb.decode.reply.Reply': ('decode/reply.html#reply', 'strata_nb/decode/reply.py'),

@@ -13,7 +13,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from .prefixes import Prefixes
-from .windows import Windows
+from .windows import POSITIONS_A_STEP, Windows
 from ..ops.memory import Extent, round_up
 
 # %% ../../nbs/decode/04_prefill.ipynb #4d4f4c99
@@ -25,7 +25,8 @@ def longest_chunk(windows: Windows, positions: int) -> int:
     device = windows.device
     is_quantised = windows.recording.model.moes[0].routed.up.format.block > 1
     rows = device.limit.rows * (device.is_gpu and device.pinned and is_quantised)
-    while rows > device.capacity and windows.slots_at(Extent(round_up(positions, 2048), rows, streaming=True)) < 0:
+    positions = round_up(positions, POSITIONS_A_STEP)
+    while rows > device.capacity and windows.slots_at(Extent(positions, rows, streaming=True)) < 0:
         rows -= min(512, rows // 2)
     return max(rows, device.capacity)
 

@@ -37,6 +37,9 @@ class Recording:
         self.sizes = sorted({1, device.capacity, *([4, WINDOW_ROWS, device.limit.rows] if device.is_gpu else [])} - {0})
         self.programs: dict[Hashable, Program] = {}
 
+    def size_for(self, rows: int) -> int:
+        return min(size for size in self.sizes if size >= rows)
+
     def _program(self, name: Hashable, rows: int, window: torch.Tensor) -> Program:
         return self.programs.setdefault(name, Program(self.device, rows, window, self.kv))
 

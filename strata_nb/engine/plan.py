@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import psutil
 
 from ..decode.recording import Recording
-from ..decode.windows import slots_within
+from ..decode.windows import POSITIONS_A_STEP, slots_within
 from .settings import AUTO, KV_BITS, Settings
 from ..errors import BudgetError
 from ..experts.store import Store
@@ -65,8 +65,9 @@ def make_plan(model: Transformer, drafter: DraftLayer | None, store: Store, devi
     device.capacity = 64 if device.is_gpu else 256
     device.limit = Extent(context, min(LONGEST_CHUNK, round_up(context, 128)) * device.is_gpu, True)
     recording = count(model, drafter, store, device, KvLayout(*KV_BITS[settings.kv]))
-    tally, short = recording.device, Extent(min(context, 2048))
-    fixed, least = tally.allocated + (1 << 20), tally.allocated + (1 << 20) + tally.needed(short)
+    tally, short = recording.device, Extent(min(context, POSITIONS_A_STEP))
+    fixed = tally.allocated + (1 << 20)
+    least = fixed + tally.needed(short)
     per_position = sum(overflow.need.per_position for overflow in tally.overflows.values())
     ram, needed = available_ram(), store.nbytes + (0 if device.is_gpu else least)
     if needed > ram:
