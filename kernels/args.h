@@ -12,6 +12,10 @@ typedef struct { unsigned long long address; int type, tiles, tile_bytes; } Matr
 // A stretch of each row of a projection's output.
 typedef struct { const float *values; int stride; } Columns;
 
+// Bytes that a later kernel reads, of which each block fetches a `share`.
+#define MOST_STRETCHES 4
+typedef struct { unsigned long long address; int bytes, share; } Stretch;
+
 // ---- One window
 
 typedef struct {
@@ -108,9 +112,11 @@ typedef struct {
   const Note *notes_in;           // [turn][part], from the stage before
   Note *notes_out;
   int *seen;                      // [slot][token]
+  int *held;                      // whether the second part of a cut window is to run
   int order_words, streams, job;
 } WindowArgs;
 
+typedef struct { const int *flag; unsigned long long condition; } DecideArgs;
 typedef struct { Courier *courier; int job; } PostArgs;
 typedef struct { Courier *courier; const Window *window; const float *rows; Activations out; } ReceiveArgs;
 
@@ -140,6 +146,7 @@ typedef struct {
   Matrix matrices[5];
   float *out;  // [row][split][tiles * 32]
   int tiles, splits, ways, in_rounds;
+  Stretch ahead[MOST_STRETCHES];
 } MatmulArgs;
 
 typedef struct { Matrix matrices[5]; unsigned short *out; int tiles, columns; } ExpandArgs;
@@ -166,6 +173,7 @@ typedef struct {
   Activations code, normed, out;
   Matrix up;
   float *gains;
+  Stretch ahead[MOST_STRETCHES];
 } MixArgs;
 
 typedef struct {
@@ -177,6 +185,7 @@ typedef struct {
   Activations out;
   float eps;
   int key_heads, heads, sigmoid_gate;
+  Stretch ahead[MOST_STRETCHES];
 } DeltaNetArgs;
 
 typedef struct {
@@ -262,6 +271,7 @@ typedef struct {
   float *out;
   unsigned char *scratch;  // a place for each block to put weights that have no slot
   int scratch_bytes, choices, most_jobs;
+  Stretch ahead[MOST_STRETCHES];
 } ExpertArgs;
 
 // ---- Sampling

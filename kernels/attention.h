@@ -77,7 +77,6 @@ INLINE void store_part(u8 *part, int bits, const float *x) {
 // ---- A row's cells are split over tasks by its own position alone, so other rows never change its result.
 
 #define PARTIAL (HEAD + 4)  // a split's weighted values, then its largest score and the sum of its weights
-#define MAX_SPLITS 256
 
 INLINE int cells_a_split(const AttentionArgs *a, int position) {
   const int least = GPU ? 32 : 256;

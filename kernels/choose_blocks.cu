@@ -20,7 +20,7 @@ INLINE int place(const float *values, const int *names, int count, float cut, u3
     float held[8];
     UNROLL for (int j = 0; j < 8; j++)
       held[j] = first + j * WARP + LANE < end ? values[first + j * WARP + LANE] : -1.0f;
-    UNROLL for (int j = 0; j < 8; j++) {
+    UNROLL for (int j = 0; j < 8; j++) if (first + j * WARP < end) {
       u32 above = lanes_where(held[j] > cut), equal = lanes_where(held[j] == cut), earlier = (1u << LANE) - 1;
       u32 ties_before = tied + count_bits(equal & earlier);
       int i = first + j * WARP + LANE, at = better + count_bits(above & earlier) + MIN(ties_before, ties);

@@ -13,9 +13,8 @@ INLINE void post(Courier *courier, int job) {
   }
 }
 
-INLINE void await_pool(Courier *courier) {
+INLINE void await_pool(Courier *courier, i64 awaited) {
 #if GPU
-  i64 awaited = courier->awaited;
   if (!awaited) return;
   if (THREAD == 0) {
     i64 began = clock_ns();

@@ -36,8 +36,9 @@ KERNEL(deltanet, DeltaNetArgs) {
     Columns4 state[ROUNDS];
     PREFETCH(a->norm, 4 * DIM);
     if (THREAD == 0) prefetch_line(a->rate + head), prefetch_line(a->bias + head);
-    for (int part = 0; part < 3; part++) PREFETCH(a->conv + channel_of(a, head, part) * TAPS, 4 * DIM * TAPS);
-    for (int back = 1; back < TAPS; back++) PREFETCH(history_at(a, text, head, text->position - back, 0), 12 * DIM);
+    ROLLED for (int part = 0; part < 3; part++) PREFETCH(a->conv + channel_of(a, head, part) * TAPS, 4 * DIM * TAPS);
+    ROLLED for (int back = 1; back < TAPS; back++)
+      PREFETCH(history_at(a, text, head, text->position - back, 0), 12 * DIM);
     MY_COLUMNS(round, column) load_state(a, text, head, column, state[round]);
     WAIT();
     for (int first = 0; first < rows; first += BATCH) {
@@ -48,7 +49,8 @@ KERNEL(deltanet, DeltaNetArgs) {
         else if (LANE == 0) make_rates(a, head, text->first_row + first + r, rates[r]);
       }
       SYNC();
-      MY_COLUMNS(round, column) for (int r = 0; r < count; r++) {
+      if (task == BLOCK && !first) read_ahead(a->ahead);
+      MY_COLUMNS(round, column) ROLLED for (int r = 0; r < count; r++) {
         float query[SLOTS(DIM)], key[SLOTS(DIM)], values[COLUMNS], out[COLUMNS];
         OWN(j, i, DIM) query[j] = qkv[r][0][i], key[j] = qkv[r][1][i];
         UNROLL for (int c = 0; c < COLUMNS; c++) values[c] = qkv[r][2][column + c];
@@ -68,7 +70,7 @@ KERNEL(deltanet, DeltaNetArgs) {
     }
     // The last warps have the least to do.
     int kept = 3 * MIN(rows, HISTORY), warps = THREADS / WARP;
-    for (int item = warps - 1 - THREAD / WARP; item < kept; item += warps)
+    ROLLED for (int item = warps - 1 - THREAD / WARP; item < kept; item += warps)
       remember_input(a, text, head, rows - 1 - item / 3, item % 3);
   }
 }

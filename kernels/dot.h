@@ -54,9 +54,9 @@ INLINE real add_group(real sum, const Group *w, const Int8Block *x) {
   return sum;
 }
 
-// Where each row's inputs for a block are: evenly spaced once a GPU has staged them, and anywhere on a CPU.
+// Where each row's inputs for a block are: at `offsets`, or evenly spaced once a GPU has staged them.
 typedef struct { const u8 *first; const u32 *offsets; int stride, count; } Inputs;
-INLINE const u8 *input_row(Inputs x, int r) { return x.first + (GPU ? r * x.stride : x.offsets[r]); }
+INLINE const u8 *input_row(Inputs x, int r) { return x.first + (GPU && !x.offsets ? r * x.stride : x.offsets[r]); }
 INLINE Inputs advance(Inputs x, int type, int blocks) { return x.first += blocks * input_bytes(type), x; }
 
 // Adds one block's products to `sums`. Each group is unpacked once for all rows.
@@ -83,13 +83,14 @@ INLINE void add_block(int type, Packed block, Inputs x, real *sums) {
 #include "dot_gpu.h"
 #else
 #include "dot_cpu.h"
+#define load_codebook(type, near) 0
 #endif
 
 TAKES_READY void multiply_as(int type, Tile tile, int columns, int way, int ways, const Rows *rows,
     Sums out READY_PARAMETER) {
   int blocks = columns / block_values(type);
   int row_bytes = rows->x->width / 32 * (input_bytes(type) * 32 / block_values(type));
-  int run = CEIL(CEIL(blocks, segment_blocks(type)), ways) * segment_blocks(type);
+  int run = CEIL((u32)CEIL(blocks, segment_blocks(type)), ways) * segment_blocks(type);
   u32 offsets[ROWS];
   for (int r = 0; r < (GPU ? ROWS : rows->count); r++) offsets[r] = (u32)rows->index[r] * row_bytes;
   const u8 *first = is_float(type) ? (const u8 *)rows->x->values : (const u8 *)rows->x->blocks;
@@ -106,12 +107,13 @@ static NOT_INLINE
 void multiply(int type, Tile tile, int columns, int way, int ways, const Rows *rows, Sums out READY_PARAMETER) {
 #define TYPE(name) case name: multiply_as(name, tile, columns, way, ways, rows, out READY); break;
   switch (type) { TYPES }
+#undef TYPE
 }
 
 // Adds the runs of one row of activations, for the 32 outputs that a warp OWNs.
 INLINE void total(Sums *runs, int ways, int r, float *out) {
   OWN(j, i, 32) out[j] = runs[0][r][i];
-  for (int way = 1; way < ways; way++) OWN(j, i, 32) out[j] += runs[way][r][i];
+  UNROLL_SOME for (int way = 1; way < ways; way++) OWN(j, i, 32) out[j] += runs[way][r][i];
 }
 
 INLINE Rows consecutive_rows(const Activations *x, int first, int count) {

@@ -1,11 +1,19 @@
 // How a warp multiplies one run of a tile. dot.h includes it, and dot_cpu.h is its twin.
 #pragma once
 
+// A block copies a format's codebook to shared memory, if it belongs there. Returns whether it did.
+INLINE bool load_codebook(int type, u32 *near) {
+#define TYPE(name) if (is_near(name) && type == name) return copy_codebook(name, near), true;
+  TYPES
+#undef TYPE
+  return false;
+}
+
 // Copies a segment's inputs into the warp's shared memory: one trip to the L2 cache, not one for each block and row.
 // 16 bytes more keep the rows in different banks.
-INLINE Inputs stage(Inputs x, int bytes) {
+INLINE Inputs stage(int type, Inputs x, int bytes) {
 #ifdef INPUTS_ARE_SHARED
-  return x;
+  return Inputs{x.first, is_float(type) ? x.offsets : 0, x.stride, x.count};
 #else
   SHARED uint4 staged[THREADS / WARP][ROWS][8 * sizeof(Int8Block) / 16 + 1];
   SYNC_WARP();
@@ -22,14 +30,41 @@ INLINE Inputs stage(Inputs x, int bytes) {
 #include "dot_eights.h"
 #endif
 
-// The same as add_block for each block of a segment. Where rows are tested one by one for whether they are in use,
+// A lane takes a row of the tile, and holds a step of it in its registers. With READS_AHEAD it holds the next one too.
+struct Held { word words[52], halves[8]; const word *in_place; };
+
+#ifdef READS_AHEAD
+INLINE int step_blocks(int type) { return CEIL(segment_blocks(type), is_float(type) ? 1 : 2); }
+INLINE bool holds_two(int type) { return step_blocks(type) * block_bytes(type) <= 72; }
+INLINE bool is_held(int type) { return block_bytes(type) <= 160; }  // a larger one would crowd out other registers
+#else
+INLINE int step_blocks(int type) { return segment_blocks(type); }
+INLINE bool holds_two(int) { return false; }
+INLINE bool is_held(int) { return true; }
+#endif
+
+INLINE Held fetch(int type, Tile tile, int at, int end) {
+  const int words = block_bytes(type) / 4;
+  Held held = {};
+  EIGHT(b) if (b < step_blocks(type) && (b == 0 || at + b < end)) {
+    const u8 *block = tile.bytes + (at + b) * 32 * block_bytes(type);
+    held.in_place = (const word *)block + LANE, assume_global(block);
+    UNROLL for (int i = 0; i < 52; i++) if (i < words && is_held(type))
+      held.words[b * words + i] = stream_word(block + 128 * i + 4 * LANE);
+    if (block_bytes(type) % 4) held.halves[b] = stream_half(block + 128 * words + 2 * LANE);
+  }
+  return held;
+}
+
+// The same as add_block for each block of a step. Where rows are tested one by one for whether they are in use,
 // several groups are unpacked together, so that each test has more work behind it.
 #define TOGETHER (ROW_STEP == 1 ? 2 : 1)
 
-INLINE void add_segment(int type, const word *held, const word *halves, const u32 *book, int blocks, Inputs x,
-    real *sums, Sums spare) {
-  const int words = block_bytes(type) / 4, groups = block_values(type) / 32, all = segment_blocks(type) * groups;
-  auto block = [&](int b) { return Packed{held + b * words, 1, halves[b], book}; };
+INLINE void add_step(int type, const Held &held, const u32 *book, int blocks, Inputs x, real *sums, Sums spare) {
+  const int words = block_bytes(type) / 4, groups = block_values(type) / 32, all = step_blocks(type) * groups;
+  auto block = [&](int b) {
+    return is_held(type) ? Packed{held.words + b * words, 1, held.halves[b], book} : Packed{held.in_place, 32, held.halves[b], book};
+  };
   if (is_float(type)) {
     BOTH(b) if (b < all && (b == 0 || b < blocks)) add_block(type, block(b), advance(x, type, b), sums);
     return;
@@ -48,23 +83,20 @@ INLINE void add_segment(int type, const word *held, const word *halves, const u3
   }
 }
 
-// A lane takes a row of the tile, and holds a segment of it in its registers. Once it has asked for one, it calls
-// `ready(is_last)`, which waits for the activations to exist, and says whether to go on after this segment.
+// Once it has asked for its first weights, it calls `ready`, which waits for the activations to exist.
 template <class Ready>
 INLINE void multiply_run(int type, Tile tile, int first, int end, Inputs x, Sums out, Ready ready) {
-  const int words = block_bytes(type) / 4, segment = segment_blocks(type);
+  const int step = step_blocks(type);
   real sums[ROWS] = {0};
-  UNROLL_NONE for (int at = first; at < end; at += segment) {
-    const u8 *bytes = tile.bytes + at * 32 * block_bytes(type);
-    word held[52] = {0}, halves[8] = {0};
-    EIGHT(b) if (b < segment && (b == 0 || at + b < end)) {
-      const u8 *block = bytes + b * 32 * block_bytes(type);
-      UNROLL for (int i = 0; i < 52; i++) if (i < words) held[b * words + i] = stream_word(block + 128 * i + 4 * LANE);
-      if (block_bytes(type) % 4) halves[b] = stream_half(block + 128 * words + 2 * LANE);
-    }
-    if (!ready(at + segment >= end)) end = at + 1;
-    Inputs staged = stage(advance(x, type, at), MIN(segment, end - at) * input_bytes(type));
-    add_segment(type, held, halves, codebook_at(type, tile.near_codebook), end - at, staged, sums, out);
+  Held next = {};
+  if (first >= end) ready();
+  else if (holds_two(type)) next = fetch(type, tile, first, end);
+  ROLLED for (int at = first; at < end; at += step) {
+    Held held = holds_two(type) ? next : fetch(type, tile, at, end);
+    if (holds_two(type) && at + step < end) next = fetch(type, tile, at + step, end);
+    if (at == first) ready();
+    Inputs staged = stage(type, advance(x, type, at), MIN(step, end - at) * input_bytes(type));
+    add_step(type, held, codebook_at(type, tile.near_codebook), end - at, staged, sums, out);
   }
 #if BY_EIGHTS
   if (!is_float(type)) return store_eight(sums, out);
@@ -76,4 +108,4 @@ INLINE void multiply_run(int type, Tile tile, int first, int end, Inputs x, Sums
 #define TAKES_READY template <class Ready> INLINE
 #define READY_PARAMETER , Ready ready
 #define READY , ready
-#define AND_WAIT , [](bool) { WAIT(); return true; }
+#define AND_WAIT , [] { WAIT(); }

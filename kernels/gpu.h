@@ -11,17 +11,21 @@
 #define SHARED __shared__ __align__(16)
 #define UNROLL _Pragma("unroll")
 #define UNROLL_NONE _Pragma("unroll 1")
+#define ROLLED UNROLL_NONE
 #define UNROLL_FOUR _Pragma("unroll 4")
 #define UNROLL_SOME _Pragma("unroll 8")
 #define UNROLL_MANY _Pragma("unroll 32")
 #define INFINITY __int_as_float(0x7f800000)
 
+#ifndef REHEARSES
+#define REHEARSES (ARCH >= 900)
+#endif
 #ifndef BLOCKS_PER_SM
 #define BLOCKS_PER_SM 1
 #endif
 #define THREADS BLOCK_THREADS
-#define THREAD ((int)threadIdx.x)
-#define BLOCK ((int)blockIdx.x)
+#define THREAD ((int)(threadIdx.x & 1023))  // the masks show the compiler that dividing needs no care for signs
+#define BLOCK ((int)(blockIdx.x & 0xffffff))
 #define BLOCKS ((int)gridDim.x)
 #define WARP 32
 #define QUAD (LANE / 4)  // the tensor cores share a row among four lanes
@@ -41,7 +45,7 @@
   extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) name(const __grid_constant__ Args args) { \
     if (!STARTS_NEXT_ITSELF) START_NEXT_KERNEL();                                                                \
     name##_body(&args);                                                                                          \
-    WAIT();                                                                                                      \
+    if (BLOCK == 0) WAIT();                                                                                      \
   }                                                                                                              \
   INLINE void name##_body(const Args *a)
 
@@ -85,15 +89,18 @@ template <class T> INLINE T across_warps(T x) {
 INLINE float block_sum(float x) { return warp_sum(across_warps(warp_sum(x))); }
 INLINE u32 block_max(u32 x) { return warp_max(across_warps(warp_max(x))); }
 
-// The sum of x over the threads before this one.
-INLINE u32 block_prefix(u32 x) {
+// The sum of x over the lanes before this one, and over the threads before it.
+INLINE u32 warp_prefix(u32 x) {
   u32 sum = x;
   UNROLL for (int step = 1; step < 32; step *= 2) {
     u32 earlier = __shfl_up_sync(~0u, sum, step);
     if (THREAD % 32 >= step) sum += earlier;
   }
-  u32 of_warp = across_warps(sum);
-  return sum - x + warp_count(THREAD % 32 < THREAD / 32 ? of_warp : 0);
+  return sum - x;
+}
+INLINE u32 block_prefix(u32 x) {
+  u32 in_warp = warp_prefix(x), of_warp = across_warps(in_warp + x);
+  return in_warp + warp_count(THREAD % 32 < THREAD / 32 ? of_warp : 0);
 }
 
 #define fetch_add(counter, n) atomicAdd(counter, n)

@@ -13,7 +13,9 @@ KERNEL(matmul, MatmulArgs) {
   int count = ROWS == 1 ? 1 : *a->rows, first = ROWS > 1 && a->first_row ? *a->first_row : 0;
   int groups = CEIL(count, ROWS), tiles = a->outputs ? CEIL(*a->outputs, 32) : a->tiles;
   TASKS(task, tiles * a->splits * groups) {
-    int row = task % groups * ROWS, split = task / groups % a->splits, tile = task / groups / a->splits;
+    u32 piece = groups > 1 ? (u32)task / groups : task;
+    int row = (task - piece * groups) * ROWS, tile = a->splits > 1 ? piece / a->splits : piece;
+    int split = piece - tile * a->splits;
     const Matrix *matrix = a->matrices;
     int own_tile = tile;
     while (own_tile >= matrix->tiles) own_tile -= matrix++->tiles;
@@ -22,15 +24,13 @@ KERNEL(matmul, MatmulArgs) {
     // Weights that the warps cannot all hold at once wait in the L2 cache.
     int bytes = a->in_rounds || is_float(matrix->type) ? matrix->tile_bytes / a->splits & -16 : 0;
     if (THREAD < WARP) prefetch_range(weights.bytes + split * bytes, bytes);
-    if (is_near(matrix->type)) {
-      copy_codebook(matrix->type, entries);
-      SYNC();
-    }
+    if (load_codebook(matrix->type, entries)) SYNC();
     WARPS(way, a->ways) {
       multiply(matrix->type, weights, a->x.width, split * a->ways + way, a->splits * a->ways, &rows,
           runs[way] AND_WAIT);
     }
     WAIT();
+    if (task == BLOCK) read_ahead(a->ahead);
     SYNC();
     WARPS(r, rows.count) {
       float sums[SLOTS(32)], *out = a->out + (((i64)(row + r) * a->splits + split) * a->tiles + tile) * 32;

@@ -1,9 +1,8 @@
 // matmul.cu on the tensor cores, for a hyper-connection's first product. Constants: ROWS (8 or 16), TYPES.
-#define BLOCK_THREADS 320
-#define BLOCKS_PER_SM 2
+#define BLOCK_THREADS 640  // few, large blocks leave whole multiprocessors for those of the next kernel to wait on
 #include "dot_tensor.h"
 
-#define MAX_WAYS 10
+#define MAX_WAYS 20
 
 // A task is one split of one tile, for one group of rows.
 KERNEL(tensor_matmul, MatmulArgs) {
@@ -19,6 +18,7 @@ KERNEL(tensor_matmul, MatmulArgs) {
     if (warp < a->ways)
       multiply(matrix->type, weights, split * a->ways + warp, splits * a->ways, rows, runs[warp], [] { WAIT(); });
     WAIT();
+    if (task == BLOCK) read_ahead(a->ahead);
     SYNC();
     WARPS(r, rows.count)
       a->out[(((i64)(row + r) * splits + split) * a->tiles + tile) * 32 + LANE] = total(runs, a->ways, r);

@@ -6,7 +6,7 @@
 
 // The block makes some rows' codes, each thread four values at a time.
 INLINE void make_codes(const MixArgs *a, int row, int rows, u16 *code) {
-  UNROLL_NONE EACH(item, rows * (RANK / 4)) {
+  FEW(item, rows * (RANK / 4)) {
     float sums[4] = {0};
     UNROLL for (int split = 0; split < SPLITS; split++) {
       float4 part = ((const float4 *)row_of(a->low, (row + item / (RANK / 4)) * SPLITS + split))[item % (RANK / 4)];
@@ -27,6 +27,7 @@ KERNEL(tensor_mix, MixArgs) {
     int tile = task % (tiles + 1), row = task / (tiles + 1) * ROWS, rows = MIN(ROWS, count - row);
     if (tile == tiles) {
       WAIT();
+      if (task == BLOCK) read_ahead(a->ahead);
       WARPS(r, rows) make_gains(a, row + r, 1);
       continue;
     }
@@ -39,6 +40,7 @@ KERNEL(tensor_mix, MixArgs) {
         normed[round][stream] = a->normed.values[((own * STREAMS + stream) * tiles + tile) * 32 + LANE];
       }
       make_codes(a, row, rows, code);
+      if (task == BLOCK) read_ahead(a->ahead);
       SYNC();
     });
     SYNC();

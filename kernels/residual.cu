@@ -1,56 +1,89 @@
 // Adds a branch's output to the residual streams, and normalises them for the next branch.
 // The output comes as TERMS weighted terms: a layer's experts, or the parts of a split product.
 // Constants: WIDTH, TERMS, LONG (whether there are rows enough to want many small blocks).
-#define BLOCK_THREADS (LONG ? 320 : 1024)
-#define BLOCKS_PER_SM (LONG ? 3 : 1)
+#define BLOCK_THREADS (LONG ? 320 : 640)
+#define BLOCKS_PER_SM (LONG ? 2 : 1)
 #include "activations.h"
 #include "courier.h"
 
-#define GROUPS (WIDTH / 32)
-#define ROUNDS CEIL(GROUPS, THREADS / WARP)
-#define MY_GROUPS(round, group)                                                                        \
-  UNROLL_SOME for (int round = 0, group = THREAD / WARP; round < ROUNDS; round++, group += THREADS / WARP) \
-    if (GROUPS % (THREADS / WARP) == 0 || group < GROUPS)
+// A thread takes some neighbouring values at once. The pool may have written those that it reads.
+#if GPU
+#define PIECE 4
+struct __align__(16) Piece { float values[PIECE]; };
+INLINE Piece piece_at(const float *at) {
+  float4 x = LONG ? *(const float4 *)at : __ldcv((const float4 *)at);
+  return Piece{{x.x, x.y, x.z, x.w}};
+}
+#else
+#define PIECE 32
+typedef struct { float values[PIECE]; } Piece;
+#define piece_at(at) (*(const Piece *)(at))
+#endif
 
-// Waits for the pool's experts, and notes for the report when either side was done.
-INLINE void await_experts(Courier *courier, int task) {
-  i64 computed = task == 0 ? clock_ns() : 0;
-  await_pool(courier);
-  if (task || THREAD) return;
-  Visit *visit = courier->visits + courier->visited - 1;
-  visit->computed = computed, visit->served = clock_ns();
+#define ROUNDS CEIL(WIDTH, PIECE * THREADS)
+#define MY_PIECES(round, at)                                                                          \
+  UNROLL_SOME for (int round = 0, at = PIECE * THREAD; round < ROUNDS; round++, at += PIECE * THREADS) \
+    if (WIDTH % (PIECE * THREADS) == 0 || at < WIDTH)
+#define IN_PIECE(j) UNROLL for (int j = 0; j < PIECE; j++)
+
+// Stores one stream in the forms that `out` has room for. Only int8 blocks need a warp to own each 32 values.
+INLINE void publish_pieces(const Activations *out, int task, const Piece *x) {
+  SHARED float whole[WIDTH];
+#if GPU
+  if (!out->blocks) {
+    MY_PIECES(round, at) {
+      struct __align__(8) Halves { u16 values[PIECE]; } halves;
+      IN_PIECE(j) halves.values[j] = to_finite_half(x[round].values[j]);
+      if (out->values) *(Piece *)(out->values + (i64)task * WIDTH + at) = x[round];
+      if (out->halves) *(Halves *)(out->halves + (i64)task * WIDTH + at) = halves;
+    }
+    return;
+  }
+#endif
+  MY_PIECES(round, at) *(Piece *)(whole + at) = x[round];
+  SYNC();
+  WARPS(group, WIDTH / 32) publish(out, 0, task * (WIDTH / 32) + group, whole + 32 * group + LANE);
 }
 
-// A task is one stream of one row.
+// A task is one stream of one row. After experts, all but their outputs is known before it waits: see experts_up.cu.
 KERNEL(add_and_norm, ResidualArgs) {
+  Courier *courier = LONG ? 0 : a->courier;
   TASKS(task, a->window->rows * a->streams) {
-    int row = task / a->streams, stream = task % a->streams;
-    const float *terms[TERMS + 1], *norm = a->norm + stream * WIDTH;
-    float weights[TERMS + 1], x[ROUNDS][SLOTS(32)], scales[ROUNDS][SLOTS(32)], squares[SLOTS(32)] = {0};
-    MY_GROUPS(round, group) OWN(j, i, 32) scales[round][j] = a->norm ? norm[32 * group + i] : 1.0f;
-    WAIT();
-    float gain = a->gains ? a->gains[task] : a->gain;
-    MY_GROUPS(round, group) OWN(j, i, 32)
-      x[round][j] = a->before ? a->before[(i64)task * WIDTH + 32 * group + i] : 0.0f;
-    UNROLL for (int t = 0; t < TERMS; t++) {
-      i64 pair = (i64)(a->by_stream ? task : row) * TERMS + t;
-      terms[t] = (!LONG && a->from_pool && a->from_pool[pair] ? a->pool_terms : a->terms) + pair * WIDTH;
-      weights[t] = a->weights ? a->weights[pair] : 1.0f;
+    const Piece zeros = {{0}};
+    const float *terms[TERMS + 1];
+    int row = (u32)task / a->streams, first = (a->by_stream ? task : row) * TERMS;
+    float weights[TERMS + 1], squares[PIECE] = {0};
+    Piece x[ROUNDS], scales[ROUNDS];
+    MY_PIECES(round, at) scales[round] = a->norm ? *(const Piece *)(a->norm + (task - row * a->streams) * WIDTH + at) : zeros;
+    if (!courier) WAIT();
+    float gain = a->gains ? latest(float, a->gains + task) : a->gain;
+    MY_PIECES(round, at) x[round] = a->before ? piece_at(a->before + (i64)task * WIDTH + at) : zeros;
+    UNROLL for (int t = 0; t < TERMS; t++) weights[t] = 1.0f, terms[t] = a->terms + (i64)(first + t) * WIDTH;
+    if (a->weights) UNROLL for (int t = 0; t < TERMS; t++) weights[t] = latest(float, a->weights + first + t);
+    if (courier) {
+      UNROLL for (int t = 0; t < TERMS; t++)
+        if (latest(u8, a->from_pool + first + t)) terms[t] = a->pool_terms + (i64)(first + t) * WIDTH;
+      Visit *visit = courier->visits + latest(i64, &courier->visited) - 1;
+      i64 awaited = latest(i64, &courier->awaited);
+      WAIT();
+      if (task + THREAD == 0) visit->computed = clock_ns();
+      await_pool(courier, awaited);
+      if (task + THREAD == 0) visit->served = clock_ns();
     }
-    if (!LONG && a->courier) await_experts(a->courier, task);
-    MY_GROUPS(round, group) OWN(j, i, 32) {
-      float y = 0;
+    MY_PIECES(round, at) {
+      Piece y = zeros;
       UNROLL for (int t = 0; t < TERMS; t++) {
-        y = fmaf(weights[t], LONG ? terms[t][32 * group + i] : fresh(float, terms[t] + 32 * group + i), y);
+        Piece term = piece_at(terms[t] + at);
+        IN_PIECE(j) y.values[j] = fmaf(weights[t], term.values[j], y.values[j]);
       }
-      x[round][j] = fmaf(gain, y, x[round][j]);
-      squares[j] = fmaf(x[round][j], x[round][j], squares[j]);
+      IN_PIECE(j) x[round].values[j] = fmaf(gain, y.values[j], x[round].values[j]);
+      IN_PIECE(j) squares[j] = fmaf(x[round].values[j], x[round].values[j], squares[j]);
     }
+    MY_PIECES(round, at) *(Piece *)(a->after + (i64)task * WIDTH + at) = x[round];
     // In one order for any TERMS, so that a stage may end anywhere.
-    for (int half = SLOTS(32) / 2; half; half /= 2) for (int j = 0; j < half; j++) squares[j] += squares[j + half];
+    UNROLL for (int half = PIECE / 2; half; half /= 2) for (int j = 0; j < half; j++) squares[j] += squares[j + half];
     float inverse = inverse_rms(block_sum(squares[0]), WIDTH, a->eps);
-    MY_GROUPS(round, group) OWN(j, i, 32) a->after[(i64)task * WIDTH + 32 * group + i] = x[round][j];
-    MY_GROUPS(round, group) OWN(j, i, 32) x[round][j] *= inverse * scales[round][j];
-    MY_GROUPS(round, group) publish(&a->normed, row, stream * GROUPS + group, x[round]);
+    MY_PIECES(round, at) IN_PIECE(j) x[round].values[j] *= inverse * scales[round].values[j];
+    publish_pieces(&a->normed, task, x);
   }
 }

@@ -1,6 +1,7 @@
 // The planner: decides who computes each expert that a window wants, and where it will live.
 // Constants: CAPACITY (the most rows), and those of routing.h.
-#define BLOCK_THREADS 512
+#define BLOCK_THREADS 320
+#define BLOCKS_PER_SM 2
 #include "routing.h"
 
 #define SHARED_ROWS (GPU ? 4 : 8)  // rows to a job of the shared expert, which every row wants
@@ -48,108 +49,115 @@ INLINE void find_homes(const Layer *layer, const int *homeless, int count, i64 *
   SYNC();
 }
 
+// The last layer's planner has ended before this kernel starts, so it reads the cache's state before it waits. Warps
+// take different jobs where they can, since each then waits only for its own code to be fetched.
 KERNEL(route, RouteArgs) {
-  SHARED int choices[CAPACITY * CHOICES], wanted[EXPERTS], best_rank[EXPERTS], next_pair[EXPERTS];
+  SHARED int choices[CAPACITY * CHOICES], wanted[EXPERTS], best_rank[EXPERTS], first_pair[EXPERTS];
   SHARED int misses[EXPERTS], ranked[EXPERTS], miss_count, hit_count, skip_count, disk_count, pair_count;
+  SHARED u16 turns[CAPACITY * CHOICES], hits[EXPERTS];
   SHARED u64 slots[EXPERTS];
   SHARED i64 homes[EXPERTS];
-  SHARED float priority[EXPERTS], shares[SHARES + 1];
+  SHARED float weights[CAPACITY * CHOICES], priority[EXPERTS], shares[SHARES + 1];
   SHARED u8 served[EXPERTS];
   SHARED Victims queue;
   const Layer *layer = &a->layer;
-  u64 *table = layer->table + layer->first_expert;
   int rows = a->window->rows, admit = a->window->admit, shared_jobs = HAS_SHARED * CEIL(rows, SHARED_ROWS);
-  int skip_from = a->window->tail_skip ? a->window->tail_skip : USED;
+  int skip_from = a->window->tail_skip ? a->window->tail_skip : USED, visit = latest(i64, &a->courier->visited);
+  Visit *visits = a->courier->visits;
+  i64 ticket = latest(i64, &a->courier->tickets) + 1;
+  float owed = latest(float, a->credit);
   TASKS(task, 1) {
-    EACH(e, EXPERTS) wanted[e] = 0, best_rank[e] = USED, priority[e] = a->priority[layer->first_expert + e];
-    EACH(n, SHARES + 1) shares[n] = a->shares[n];
-    PREFETCH(table, 8 * EXPERTS);
-    PREFETCH(layer->homes + layer->first_expert, 8 * EXPERTS);
-    if (THREAD == 0) miss_count = hit_count = skip_count = disk_count = 0, pair_count = HAS_SHARED * rows;
-    WAIT();
-    float owed = *a->credit;
-    int visit = a->courier->visited;
-    EACH(e, EXPERTS) slots[e] = table[e], homes[e] = layer->homes[layer->first_expert + e];
-    if (THREAD >= THREADS - WARP) {
-      int start = *a->victims_used;
-      if (LANE == 0) queue.start = queue.used = start;
-      if (GPU) LANES(i, NEAR) queue.slots[i] = layer->table[MAX(0, queue.experts[i] = a->victims[start + i])];
+    EACH(e, EXPERTS) {
+      int number = layer->first_expert + e;
+      wanted[e] = 0, best_rank[e] = USED, priority[e] = a->priority[number];
+      slots[e] = latest(u64, layer->table + number), homes[e] = latest(i64, layer->homes + number);
     }
-    if (a->logits.values) WARPS(row, rows) choose(a, row, choices);
-    else EACH(pair, rows * CHOICES) choices[pair] = a->choices[pair];
+    FEW(n, SHARES + 1) shares[n] = a->shares[n];
+    if (IN_WARP(-1)) {
+      int start = latest(int, a->victims_used);
+      if (LANE == 0) queue.start = queue.used = start;
+      if (LANE == 0) miss_count = hit_count = skip_count = disk_count = 0, pair_count = HAS_SHARED * rows;
+      if (GPU) LANES(i, NEAR)
+        queue.slots[i] = latest(u64, layer->table + MAX(0, queue.experts[i] = a->victims[start + i]));
+    }
+    REHEARSE(live, rows <= WINDOW_ROWS) {
+      if (live) WAIT();
+      if (a->logits.values) WARPS(row, rows) choose(a, row, choices, weights);
+      else FEW(pair, rows * CHOICES) choices[pair] = a->choices[pair], weights[pair] = a->weights[pair];
+    }
     SYNC();
-    EACH(pair, rows * CHOICES) if (pair % CHOICES < USED) {
-      (void)fetch_add(&wanted[choices[pair]], 1);
+    FEW(pair, rows * CHOICES) if (pair % CHOICES < USED) {
+      turns[pair] = fetch_add(&wanted[choices[pair]], 1);
       fetch_min(&best_rank[choices[pair]], pair % CHOICES);
     }
     SYNC();
-    EACH(e, EXPERTS) {
-      served[e] = !wanted[e] ? UNUSED : slots[e] ? HIT : best_rank[e] < skip_from ? POOL : SKIPPED;
-      if (!wanted[e]) continue;
-      next_pair[e] = fetch_add(&pair_count, wanted[e]);
-      if (served[e] == POOL) misses[fetch_add(&miss_count, 1)] = e;
-      if (served[e] == POOL && homes[e] < 0) (void)fetch_add(&disk_count, 1);
-      if (served[e] == SKIPPED) (void)fetch_add(&skip_count, 1);
+    FEW(e, EXPERTS) {
+      int way = served[e] = !wanted[e] ? UNUSED : slots[e] ? HIT : best_rank[e] < skip_from ? POOL : SKIPPED;
+      if (way == UNUSED) continue;
+      first_pair[e] = fetch_add(&pair_count, wanted[e]);
+      if (way == HIT) hits[fetch_add(&hit_count, 1)] = e;
+      else if (way == SKIPPED) (void)fetch_add(&skip_count, 1);
+      else misses[fetch_add(&miss_count, 1)] = e, (void)fetch_add(&disk_count, homes[e] < 0);
     }
     SYNC();
 
     // The link gets its share of the misses, those most worth keeping. What rounding leaves is owed to the next layer.
     // Only the pool can read the disk.
-    int in_ram = miss_count - disk_count;
-    float share = in_ram <= SHARES ? shares[in_ram] : shares[SHARES] * in_ram / SHARES;
-    int linked = MAX((int)floorf(share), MIN((int)ceilf(share), (int)floorf(owed + share + 0.5f)));
-    int pooled = miss_count - linked;
+    int linked = 0, pooled = 0;
     if (miss_count) {
-      EACH(m, miss_count) {
+      int in_ram = miss_count - disk_count;
+      float share = in_ram <= SHARES ? shares[in_ram] : shares[SHARES] * in_ram / SHARES;
+      linked = MAX((int)floorf(share), MIN((int)ceilf(share), (int)floorf(owed + share + 0.5f)));
+      pooled = miss_count - linked;
+      if (THREAD == 0) *a->credit = owed + share - linked;
+      FEW(m, miss_count) {
         int e = misses[m], rank = 0;
-        for (int n = 0; n < miss_count; n++) {
+        u32 mine = homes[e] < 0 ? 0 : sortable(priority[e]);
+        ROLLED for (int n = 0; n < miss_count; n++) {
           u32 theirs = homes[misses[n]] < 0 ? 0 : sortable(priority[misses[n]]);
-          u32 mine = homes[e] < 0 ? 0 : sortable(priority[e]);
           rank += theirs > mine || (theirs == mine && misses[n] < e);
         }
         ranked[rank] = e, served[e] = rank < linked ? LINK : POOL;
       }
       SYNC();
+      if (disk_count) find_homes(layer, ranked + in_ram, disk_count, homes, served, slots, priority, best_rank);
+      FEW(rank, miss_count) {
+        int e = ranked[rank];
+        u64 stored = (rank < linked ? layer->store : layer->pool_store) + homes[e];
+        Job job = job_of(rank < linked ? 0 : stored, rank < linked ? stored : 0, first_pair[e], wanted[e], 0);
+        if (rank >= in_ram) job.unread = e + 1;
+        *(rank < linked ? a->gpu.jobs + rank : a->pool.jobs + rank - linked) = job;
+      }
     }
-    if (disk_count) find_homes(layer, ranked + in_ram, disk_count, homes, served, slots, priority, best_rank);
 
     // Copies come first in the GPU's list, so that they start first.
-    EACH(rank, miss_count) {
-      int e = ranked[rank];
-      u64 stored = (rank < linked ? layer->store : layer->pool_store) + homes[e];
-      if (rank < linked) a->gpu.jobs[rank] = job_of(0, stored, next_pair[e], wanted[e], 0);
-      else a->pool.jobs[rank - linked] = job_of(stored, 0, next_pair[e], wanted[e], 0);
-      if (rank >= in_ram) a->pool.jobs[rank - linked].unread = e + 1;
+    if (IN_WARP(-1)) LANES(i, shared_jobs + hit_count) {
+      int first = i * SHARED_ROWS, e = i < shared_jobs ? 0 : hits[i - shared_jobs];
+      a->gpu.jobs[linked + i] = i < shared_jobs ? job_of(a->shared_expert, 0, first, MIN(SHARED_ROWS, rows - first), 1)
+                                                : job_of(slots[e], 0, first_pair[e], wanted[e], 0);
     }
-    EACH(i, shared_jobs) {
-      int first = i * SHARED_ROWS;
-      a->gpu.jobs[linked + i] = job_of(a->shared_expert, 0, first, MIN(SHARED_ROWS, rows - first), 1);
-    }
-    EACH(e, EXPERTS) if (served[e] == HIT) {
-      a->gpu.jobs[linked + shared_jobs + fetch_add(&hit_count, 1)] = job_of(slots[e], 0, next_pair[e], wanted[e], 0);
-    }
-    SYNC();
-    EACH(pair, rows * CHOICES) {
+    FEW(pair, rows * CHOICES) {
       int shared = pair % CHOICES == USED, e = shared ? 0 : choices[pair], way = shared ? HIT : served[e];
-      (way == POOL ? a->pool.pairs : a->gpu.pairs)[shared ? pair / CHOICES : fetch_add(&next_pair[e], 1)] = pair;
-      a->from_pool[pair] = way == POOL;
-      if (way == SKIPPED) a->weights[pair] = 0;
+      (way == POOL ? a->pool.pairs : a->gpu.pairs)[shared ? pair / CHOICES : first_pair[e] + turns[pair]] = pair;
+      a->from_pool[pair] = way == POOL, a->weights[pair] = way == SKIPPED ? 0 : weights[pair];
     }
-    if (THREAD == 0) {
+    if (IN_WARP(-2) && LANE == 0) {
       *a->gpu.count = linked + shared_jobs + hit_count;
-      *a->credit = owed + share - linked;
-      a->courier->awaited = 0;
+      if (!pooled) a->courier->awaited = 0;
       if (pooled || !GPU) *a->pool.count = pooled;
+    }
+    if (linked && admit) {
+      SYNC();
+      if (THREAD == THREADS - 1) {
+        for (int rank = 0; rank < linked; rank++) admit_to_slot(a, ranked[rank], a->gpu.jobs + rank, wanted, &queue);
+        *a->victims_used = queue.used;
+      }
     }
     if (GPU && pooled) {
       if (a->float_input) block_copy(a->pool_x.values, a->x.values, rows * a->x.width * 4);
       block_copy(a->pool_x.blocks, a->x.blocks, rows * a->x.width / 32 * sizeof(Int8Block));
       post(a->courier, a->job);
     }
-    if (THREAD == THREADS - 1 && admit && linked) {
-      for (int rank = 0; rank < linked; rank++) admit_to_slot(a, ranked[rank], a->gpu.jobs + rank, wanted, &queue);
-      *a->victims_used = queue.used;
-    }
-    note_visit(a, visit, choices, hit_count, linked, pooled, skip_count, disk_count);
+    note_visit(a, visits, visit, rows, choices, hit_count, linked, pooled, skip_count, disk_count, pooled ? ticket : 0);
   }
 }

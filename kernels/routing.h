@@ -4,16 +4,17 @@
 #include "courier.h"
 
 #define CHOICES (USED + HAS_SHARED)
+#define IN_WARP(from_end) (!GPU || THREAD / WARP == THREADS / WARP + (from_end))
 
 // A warp picks the row's USED largest logits, lowest expert first among equals, and takes their softmax.
-INLINE void choose(const RouteArgs *a, int row, int *choices) {
+INLINE void choose(const RouteArgs *a, int row, int *choices, float *shares) {
   u32 keys[SLOTS(EXPERTS)];
   float weights[SLOTS(USED)], peak = 0, sum = 0;
   int chosen[SLOTS(USED)];
   OWN(j, e, EXPERTS) keys[j] = e < EXPERTS ? sortable(sum_of_parts(a->logits, SPLITS, row, e)) : 0;
   OWN(j, e, EXPERTS) keys[j] += e < EXPERTS && keys[j] == 0;  // 0 marks one that is taken
   float shared_weight = a->shared_logit.values ? sigmoid(sum_of_parts(a->shared_logit, SPLITS, row, 0)) : 1.0f;
-  for (int k = 0; k < USED; k++) {
+  ROLLED for (int k = 0; k < USED; k++) {
     u32 best = 0, from_end = 0;
     OWN(j, e, EXPERTS) best = MAX(best, keys[j]);
     best = warp_max(best);
@@ -27,9 +28,9 @@ INLINE void choose(const RouteArgs *a, int row, int *choices) {
   sum = warp_sum(sum);
   OWN(j, k, USED) if (k < USED) {
     choices[row * CHOICES + k] = chosen[j];
-    a->weights[row * CHOICES + k] = weights[j] / sum;
+    shares[row * CHOICES + k] = weights[j] / sum;
   }
-  if (HAS_SHARED && LANE == 0) a->weights[row * CHOICES + USED] = shared_weight;
+  if (HAS_SHARED && LANE == 0) shares[row * CHOICES + USED] = shared_weight;
 }
 
 INLINE Job job_of(u64 weights, u64 source, int first, int count, int shared) {
@@ -38,15 +39,15 @@ INLINE Job job_of(u64 weights, u64 source, int first, int count, int shared) {
 }
 
 // Notes, for the window's report, what the layer routed to and how the planner served it.
-INLINE void note_visit(const RouteArgs *a, int index, const int *choices, int hits, int linked, int pooled,
-    int skipped, int from_disk) {
-  int rows = a->window->rows, first = MAX(0, rows - REPORTED_ROWS);
-  EACH(i, (rows - first) * USED) {
+INLINE void note_visit(const RouteArgs *a, Visit *visits, int index, int rows, const int *choices, int hits, int linked,
+    int pooled, int skipped, int from_disk, i64 ticket) {
+  int first = MAX(0, rows - REPORTED_ROWS);
+  FEW(i, (rows - first) * USED) {
     a->routing[index * REPORTED_ROWS * USED + i] = choices[(first + i / USED) * CHOICES + i % USED];
   }
-  if (THREAD) return;
+  if (!IN_WARP(-3) || LANE) return;
   i64 now = clock_ns();
-  Visit visit = {now, now, now, pooled ? a->courier->tickets : 0, a->layer.index, rows, hits, linked, pooled, skipped};
+  Visit visit = {now, now, now, ticket, a->layer.index, rows, hits, linked, pooled, skipped};
   visit.from_disk = from_disk;
-  a->courier->visits[index] = visit, a->courier->visited = index + 1;
+  visits[index] = visit, a->courier->visited = index + 1;
 }

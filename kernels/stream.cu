@@ -8,7 +8,7 @@
 
 KERNEL(choose_experts, RouteArgs) {
   int rows = a->window->rows;
-  TASKS(task, CEIL(rows, 32)) WARPS(item, MIN(32, rows - 32 * task)) choose(a, 32 * task + item, a->choices);
+  TASKS(task, CEIL(rows, 32)) WARPS(item, MIN(32, rows - 32 * task)) choose(a, 32 * task + item, a->choices, a->weights);
 }
 
 // Lists the jobs by expert. gpu.count gets where each half's jobs start and end.
@@ -44,6 +44,6 @@ KERNEL(sort_rows, RouteArgs) {
     UNROLL_SOME EACH(pair, rows * CHOICES) {
       a->gpu.pairs[pair % CHOICES == USED ? pair / CHOICES : fetch_add(&next_pair[a->choices[pair]], 1)] = pair;
     }
-    note_visit(a, visit, a->choices, hit_count, miss_count, 0, 0, disk_count);
+    note_visit(a, a->courier->visits, visit, rows, a->choices, hit_count, miss_count, 0, 0, disk_count, 0);
   }
 }

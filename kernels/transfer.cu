@@ -11,7 +11,7 @@ KERNEL(post_job, PostArgs) {
 // Brings rows that the pool has read into the GPU's memory.
 KERNEL(receive, ReceiveArgs) {
   WAIT();
-  await_pool(a->courier);
+  await_pool(a->courier, a->courier->awaited);
   int groups = a->out.width / 32, all = a->window->rows * groups;
   TASKS(task, CEIL(all, 32)) WARPS(item, MIN(32, all - 32 * task)) {
     int index = 32 * task + item;
@@ -42,7 +42,7 @@ KERNEL(hand_on, HandOffArgs) {
 
 KERNEL(take_over, HandOffArgs) {
   WAIT();
-  await_pool(a->courier);
+  await_pool(a->courier, a->courier->awaited);
   TASKS(task, a->window->rows * (a->streams + 1)) {
     block_copy(on_device(a, task), in_box(a, task), 4 * a->width);
     SYNC();

@@ -197,6 +197,11 @@ KERNEL(commit, WindowArgs) {
       text->carry = rows ? first + rows - 1 : -1;
     }
     SYNC();
-    if (THREAD == 0) pack(a->draft, a->streams), a->courier->outcome.ended[a->trunk->part] = clock_ns();
+    if (THREAD) continue;
+    Outcome *outcome = &a->courier->outcome;
+    pack(a->draft, a->streams);
+    outcome->ended[1] = clock_ns();
+    if (a->trunk->part) continue;
+    outcome->ended[0] = outcome->began[1] = outcome->ended[1], *a->held = a->cursors[a->trunk->text->slot].held;
   }
 }

@@ -98,7 +98,7 @@ class EmulatedGpu(Gpu):
                 with _ONE_GRID:
                     kernel(ctypes.c_void_p(int(ffi.cast("size_t", struct))), min(launch.tasks, 5))
 
-        return replay
+        return self._guarded(program, replay)
 
     _step_by_step = _as_graph
 

@@ -14,7 +14,7 @@ from strata_nb.model.config import RandomWeights, small_config
 from strata_nb.model.draft import DraftLayer
 from strata_nb.model.transformer import Transformer
 from strata_nb.ops.compile import KERNELS, compile_cuda
-from strata_nb.ops.device import KvLayout, Span, Tally, compile_all, standalone
+from strata_nb.ops.device import KvLayout, Launch, Span, Tally, compile_all, standalone
 from strata_nb.ops.memory import Extent
 from strata_nb.ops.products import floats, project, random_matrix, receive
 from strata_nb.weights.formats import FORMATS, dequantize
@@ -160,7 +160,7 @@ def test_every_cuda_source_compiles(architecture):
         pytest.skip("this NVRTC does not know that card")
     weights = RandomWeights({}, formats=("Q4_K", "IQ3_S", "Q8_0") if architecture == 70 else ("Q8_0",))
     drafter = DraftLayer(model := Transformer(small_config(), weights), weights)
-    card, launches = make_device("emulated"), []
+    card, launches = make_device("emulated"), [Launch("branch.cu", "decide", {})]
     for card.in_halves in {False, architecture > 70}:
         recording = Recording(
             model, drafter, store_of(model, drafter), Tally(card), KvLayout(8, 4) if architecture < 80 else None

@@ -9,7 +9,7 @@ __all__ = ['Drafter', 'lookup', 'Acceptance', 'Costs', 'Choice', 'Pacer']
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -60,14 +60,14 @@ _A_ROW, _STALE = 0.1, 1000
 
 class Costs:
     def __init__(self) -> None:
-        self.steady: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=5))
-        self.seen: dict[int, int] = {}
+        self.steady: dict[Any, deque[float]] = defaultdict(lambda: deque(maxlen=5))
+        self.seen: dict[Any, int] = {}
 
-    def note(self, width: int, seconds: float, now: int) -> None:
+    def note(self, width: Any, seconds: float, now: int) -> None:
         self.steady[width].append(seconds)
         self.seen[width] = now
 
-    def seconds(self, now: int) -> dict[int, float]:
+    def seconds(self, now: int) -> dict[Any, float]:
         """The steady part of each width that has been measured lately. A lone figure may be a first run's."""
         return {
             width: median(times)
@@ -116,7 +116,7 @@ class Pacer:
         width, with_steps = max(each.rows for each in results), report.drafter == "mtp"
         if report.cut:
             self.costs["held" if report.tokens > report.cut else "failed", with_steps].note(
-                report.cut, steady + stall, self.windows
+                (report.cut, width), steady + stall, self.windows
             )
         else:
             self._stalls = 0.95 * self._stalls + (stall, report.rows)
@@ -142,9 +142,11 @@ class Pacer:
         if self.parts != 1 and texts == 1 and (known or self.parts):
             failed, held = (self.costs[end, with_steps].seconds(now) for end in ("failed", "held"))
             for first in (width for width in widths if 1 < width < most and (self.width or 2 * width <= WINDOW_ROWS)):
-                if_failed, chance = failed.get(first, seconds[first - 1]), tokens[first] - tokens[first - 1]
-                expected = if_failed + chance * (held.get(first, _IF_HELD * if_failed) - if_failed)
-                cut[min(2 * first, most), first] = tokens[min(2 * first, most) - 1] / expected
+                chance = tokens[first] - tokens[first - 1]
+                for width in {min(2 * first + more, most) for more in range(1 if self.width else 2)}:
+                    if_failed = failed.get((first, width), seconds[first - 1])
+                    expected = if_failed + chance * (held.get((first, width), _IF_HELD * if_failed) - if_failed)
+                    cut[width, first] = tokens[width - 1] / expected
         return cut if cut and self.parts == 2 else whole | cut
 
     def _guesses(self, tokens: np.ndarray, count: int) -> list[int]:

@@ -7,6 +7,8 @@ __all__ = ['Box', 'box_on', 'Recording', 'store_of', 'small_recording']
 
 # %% ../../nbs/decode/01_recording.ipynb #d9a2ee51
 from collections.abc import Hashable
+from dataclasses import replace
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,6 +67,7 @@ class Recording:
         self.window, self.draft_window = (
             device.buffer(each, WINDOW_WORDS, dtype=torch.int32) for each in ("trunk", "draft")
         )
+        self._held, self.is_split = device.buffer("held", 1, dtype=torch.int32), stages > 1
         self.inbox = inbox or box_on(device, "inbox", model, stages, has_rows=store.span.start > 0)
         self.outbox = box_on(device, "outbox", model, stages, has_rows=not self.is_last)
         self.turns, self.programs = len(self.outbox.notes), dict[Hashable, Program]()
@@ -84,7 +87,7 @@ class Recording:
             "whole": self.placement.copy, "trunk": self.window, "draft": self.draft_window,
             "tokens": {"ids": self.tokens, "room": self.tokens.shape[1]}, "streams": self.model.config.streams,
             "notes_in": self.inbox.notes, "notes_out": self.outbox.notes,
-            "seen": token_counts(self.device, self.model.vocab),
+            "seen": token_counts(self.device, self.model.vocab), "held": self._held,
         }  # fmt: skip
 
     def record(self, sizes: list[int] | None = None) -> None:
@@ -104,6 +107,9 @@ class Recording:
                 self.model.record_head(self._program(("head", rows), rows, self.window), trunk.x, "trunk logits")
             if self.drafter:
                 self.drafter.record_fill(self._program(("fill", rows), rows, self.draft_window), trunk)
+        for key in product(("trunk", "fill"), self.sizes):  # a second part's, which the last stage may have to skip
+            if self.is_split and self.is_last and key in self.programs and key[1] <= self.size_for(WINDOW_ROWS):
+                self.programs["if held", *key] = replace(self.programs[key], only_if=self._held, jobs={})
         for rows in {self.size_for(texts + 1) for texts in range(self.device.batch) if self.drafter}:
             self._record_step(rows, passes[min(passes)].states)
 

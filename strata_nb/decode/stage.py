@@ -214,12 +214,13 @@ class Stage(Room):
             note, rows = recording.inbox.part(order.window["turn"], part, len(baton.rows))
             note[:], rows[:] = baton.note, baton.rows
         span = Span(text["position"], order.rows[part], text["slot"])
-        self._replays["trunk", size](span)
+        condition = ("if held",) * (part and recording.is_last)
+        self._replays[*condition, "trunk", size](span)
         passed = None if recording.is_last else self._baton(order, part)
         if part + 1 == len(order.rows):
             self._replays["close"]()
         if order.fills and recording.is_last:
-            self._replays["fill", size](span)
+            self._replays[*condition, "fill", size](span)
         return passed
 
     def _wait(self, done: Callable[[], bool]) -> None:

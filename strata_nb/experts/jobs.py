@@ -20,7 +20,10 @@ from ..ops.compile import ffi
 from ..ops.device import Device, Program, standalone
 from ..ops.products import Activations, activations, courier
 
-# %% ../../nbs/experts/04_jobs.ipynb #c9e36c08
+# %% ../../nbs/experts/04_jobs.ipynb #01d3a7bc
+_STAGED_COLUMNS = 18432  # of all its rows together, that a block has room for in shared memory
+
+
 class Jobs(NamedTuple):
     count: torch.Tensor  # type: ignore[assignment]
     jobs: torch.Tensor
@@ -56,11 +59,16 @@ def run_experts(
     """Record the jobs' experts. A GPU needs `scratch`, a row for each of its blocks."""
     blocks, size = (1, 0) if scratch is None else scratch.shape
     args = expert_args(program, work, ffns, x, out) | {"scratch": scratch, "scratch_bytes": size}
-    formats = [tensor.format for ffn in ffns for tensor in ffn]
-    at_once = program.rows_at_once(min(program.rows, 4))  # few experts are wanted by more of a window's rows
-    file = "experts.cu" if program.device.is_gpu and not program.on_pool else "experts.c"
-    for kernel in ("experts_up", "experts_down"):
-        program.launch(f"{file}:{kernel}", blocks, {"ROWS": at_once, "HIDDEN": x.width}, args, formats)
+    ups, downs = [each.format for ffn in ffns for each in ffn[:2]], [ffn.down.format for ffn in ffns]
+    constants = {"ROWS": program.rows_at_once(min(program.rows, 4)), "HIDDEN": x.width}  # few experts have more rows
+    if program.on_pool or not program.device.is_gpu:
+        program.launch("experts.c:experts_up", 1, constants, args, ups)
+        program.launch("experts.c:experts_down", 1, constants, args, downs)
+        return
+    constants |= {"WIDTH": args["hidden"].width, "CHOICES": out.shape[1]}
+    constants["ROWS"] = min(constants["ROWS"], max(1, _STAGED_COLUMNS // max(x.width, constants["WIDTH"])))
+    program.launch("experts_up.cu:experts_up", max(1, blocks - 1), constants, args, ups)  # the planner has a block too
+    program.launch("experts_down.cu:experts_down", blocks, constants, args, downs)
 
 # %% ../../nbs/experts/04_jobs.ipynb #18dae3a6
 class Rates(NamedTuple):

@@ -204,7 +204,9 @@ class Attention:
         for slab in _slabs(program, rows):
             attend = "attend.cu:attend" if device.is_gpu else "attend.c:attend"
             program.launch(attend, slab["slab"] * self.kv_heads * splits, constants, args | slab)
-            program.launch("join_splits.cu:join_splits", slab["slab"] * self.heads, constants, args | slab)
+            program.launch(
+                "join_splits.cu:join_splits", slab["slab"] * self.heads, constants | {"SPLITS": splits}, args | slab
+            )
         return Terms(project(program, args["out"], [self.out], split=True)[0].values)
 
 

@@ -87,5 +87,10 @@ class DeltaNet:
             program.launch("deltanet_long.cu:long_scan", self.heads * self.dim // 16, constants, args)
             program.launch("deltanet_long.cu:long_finish", program.rows, constants, args)
         else:
-            program.launch("deltanet.cu:deltanet", self.heads * min(program.rows, device.batch), constants, args)
+            tasks, read = (
+                self.heads * min(program.rows, device.batch),
+                [args["conv"], args["state"][0], args["history"][0]],
+            )
+            launch = program.launch("deltanet.cu:deltanet", tasks, constants, args)
+            launch.reads = [(each.data_ptr(), each.nbytes) for each in read]
         return Terms(project(program, out, [self.out], split=True)[0].values)

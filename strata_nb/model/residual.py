@@ -136,11 +136,9 @@ class HyperConnection:
             (gates,) = project(program, code, [self.up])
             program.launch("mix_long.cu:long_mix", program.rows, constants, args | {"gates": gates})
         else:
-            args["up"], at_once = (
-                tiling(self.up, upload(program.device, self.up)),
-                program.rows_at_once(in_halves=in_halves),
-            )
+            up, at_once = tiling(self.up, upload(program.device, self.up)), program.rows_at_once(in_halves=in_halves)
             kernel = "mix_tensor.cu:tensor_mix" if in_halves else "mix.cu:mix"
             tasks = math.ceil(program.rows / at_once) * (hidden // 32 + in_halves)
-            program.launch(kernel, tasks, constants | {"ROWS": at_once}, args, [self.up.format])
+            launch = program.launch(kernel, tasks, constants | {"ROWS": at_once}, args | {"up": up}, [self.up.format])
+            launch.reads = [(up.address, up.nbytes)]
         return x, gains

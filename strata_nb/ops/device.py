@@ -56,6 +56,7 @@ class Launch:
     formats: Sequence[Format] = ()
     signals: int | None = None
     awaits: int | None = None
+    reads: Sequence[tuple[int, int]] = ()  # the addresses and sizes of its weights
 
     def struct(self) -> Any:
         return ffi.new(f"{KERNEL_ARGS[self.kernel]} *", to_c(self.args))
@@ -257,7 +258,10 @@ class Device:
 
     def build_all(self, programs: Sequence["Program"]) -> list[Replay]:
         """For each program a function that runs it, or on a GPU queues it. That of a long chunk takes its Span."""
-        return self.on_pool(*(program.kernels for program in programs))
+        return list(map(self._guarded, programs, self.on_pool(*(program.kernels for program in programs))))
+
+    def _guarded(self, program: "Program", replay: Replay) -> Replay:
+        return replay if program.only_if is None else lambda span: replay(span) if program.only_if else None
 
     def build(self, program: "Program") -> Replay:
         return self.build_all([program])[0]
@@ -323,6 +327,7 @@ class Program:
     on_pool: bool = False
     launches: list[Launch | Callable[[Span], object]] = field(default_factory=list)
     jobs: dict[int, "Program"] = field(default_factory=dict)
+    only_if: torch.Tensor | None = None  # a flag on the device, without which it is skipped
 
     @property
     def kernels(self) -> list[Launch]:

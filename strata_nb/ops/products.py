@@ -160,8 +160,8 @@ def vector(device: Device, tensor: Tensor | None) -> torch.Tensor | None:
     """A small tensor on the device, as floats."""
     return device.constant(tensor, lambda: floats(tensor).numpy(), *tensor.shape) if tensor else None
 
-# %% ../../nbs/ops/05_products.ipynb #37a4c5b1
-_WARPS = 10
+# %% ../../nbs/ops/05_products.ipynb #ae556b38
+_WARPS, _WARPS_IN_HALVES = 10, 20
 
 
 class Columns(NamedTuple):
@@ -186,7 +186,8 @@ def project(
     streams = (x.halves if program.is_long else x.values).shape[1] if rows == "stream_rows" else 1
     in_halves = x.halves is not None and not head
     segments = math.ceil(x.width / (128 if in_halves or format.name == "Q8_0" else 64 if format.block == 1 else 256))
-    splits = math.ceil(segments / _WARPS) if split and device.is_gpu and not program.is_long else 1
+    warps = _WARPS_IN_HALVES if in_halves else _WARPS
+    splits = math.ceil(segments / warps) if split and device.is_gpu and not program.is_long else 1
     shape = streams * splits, tiles * TILE_ROWS
     out = device.buffer(name, device.window_rows, *shape) if head else program.workspace(name, *shape)
     if program.is_long and not head:
@@ -194,12 +195,13 @@ def project(
     else:
         most = min(program.rows, device.window_rows) if head else program.rows * streams
         args = {"x": x, "matrices": matrices, "out": out, "tiles": tiles, "splits": splits, "rows": program.field(rows)}
-        args["ways"] = min(_WARPS, math.ceil(segments / splits)) if device.is_gpu else 1
+        args["ways"] = min(warps, math.ceil(segments / splits)) if device.is_gpu else 1
         if head:
             args |= {"first_row": program.field("head_first"), "outputs": program.field("vocab")}
-        args["in_rounds"], at_once = segments > splits * _WARPS, program.rows_at_once(most, in_halves)
+        args["in_rounds"], at_once = segments > splits * warps, program.rows_at_once(most, in_halves)
         kernel = "matmul_tensor.cu:tensor_matmul" if in_halves else "matmul.cu:matmul"
-        program.launch(kernel, tiles * splits * math.ceil(most / at_once), {"ROWS": at_once}, args, formats)
+        launch = program.launch(kernel, tiles * splits * math.ceil(most / at_once), {"ROWS": at_once}, args, formats)
+        launch.reads = [(matrix.address, matrix.nbytes) for matrix in matrices]
     parts = out.split([matrix.tiles * TILE_ROWS for matrix in matrices], dim=-1)
     return [Columns(part, out.shape[-1]) for part in parts]
 
