@@ -1,5 +1,5 @@
 // Reads a table and does next to nothing with it: the limit that pool_rates.py holds the pool to.
-#include "../kernels/kernel.h"
+#include "kernel.h"
 
 KERNEL(read_ram, DequantizeArgs) {
   TASKS(row, a->rows) {

@@ -29,14 +29,8 @@ INLINE void score(const u8 *key, const real *queries, real products[GROUP][CELLS
 
 // Sums each of SIMD_ROWS vectors into one lane, by adding neighbours until one vector is left.
 INLINE real sum_each(real *x) {
-  UNROLL for (int count = SIMD_ROWS / 2; count; count /= 2) UNROLL for (int i = 0; i < count; i++) {
-    real even, odd;
-    UNROLL for (int j = 0; j < SIMD_ROWS; j++) {
-      even[j] = x[2 * i + 2 * j / SIMD_ROWS][2 * j % SIMD_ROWS];
-      odd[j] = x[2 * i + 2 * j / SIMD_ROWS][2 * j % SIMD_ROWS + 1];
-    }
-    x[i] = even + odd;
-  }
+  UNROLL for (int count = SIMD_ROWS / 2; count; count /= 2)
+    UNROLL for (int i = 0; i < count; i++) x[i] = add_neighbours(x[2 * i], x[2 * i + 1]);
   return x[0];
 }
 

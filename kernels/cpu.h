@@ -27,20 +27,32 @@
 #define WAIT()
 #define START_NEXT_KERNEL()
 
-// The threads that run one kernel together.
-typedef struct { atomic_int next_task; int size; } Team;
+// How many of one thread's tasks are taken: by itself in the low half, and by others in the high half. Steps take turns
+// with the two counts, so that one can be cleared while the other is in use.
+typedef struct { _Alignas(64) _Atomic u64 taken[2]; } Share;
 
-// Claims shrink as the work runs out: long runs stream well, and short ones finish together.
-INLINE int claim(Team *team, int tasks, int *first, int *end) {
-  int left = tasks - atomic_load_explicit(&team->next_task, memory_order_relaxed);
-  if (left <= 0) return 0;
-  int count = left / (2 * team->size) + 1;
-  *first = atomic_fetch_add_explicit(&team->next_task, count, memory_order_relaxed);
-  *end = *first + count < tasks ? *first + count : tasks;
-  return *first < tasks;
+// One thread's view of those that run a kernel together. A kernel may name bytes that it `wants` for its next step,
+// which it then fetches while it waits for the others.
+typedef struct { Share *shares; int size, own, turn, emptied; const u8 *wants, *wants_end; } Team;
+
+INLINE int first_task(const Team *team, int thread, int tasks) { return CEIL((i64)thread * tasks, team->size); }
+
+// A thread goes through one unbroken share of the tasks, which streams well. Then it helps the others from their ends.
+INLINE int claim(Team *team, int tasks) {
+  for (; team->emptied < team->size; team->emptied++) {
+    int owner = (team->own + team->emptied) % team->size, helping = team->emptied > 0;
+    int first = first_task(team, owner, tasks), end = first_task(team, owner + 1, tasks);
+    _Atomic u64 *count = team->shares[owner].taken + team->turn;
+    u64 taken = atomic_load_explicit(count, memory_order_relaxed);
+    if (first + (u32)taken >= end - (i64)(taken >> 32)) continue;
+    taken = atomic_fetch_add_explicit(count, 1ull << 32 * helping, memory_order_relaxed);
+    first += (u32)taken, end -= taken >> 32;
+    if (first < end) return helping ? end - 1 : first;
+  }
+  return -1;
 }
 
-#define TASKS(task, n) for (int task = 0, end_ = 0; task < end_ || claim(team, n, &task, &end_); task++)
+#define TASKS(task, n) for (int task; (task = claim(team, n)) >= 0;)
 #define KERNEL(name, Args) EXPORT void name(const Args *a, Team *team)
 
 INLINE u32 float_bits(float x) { u32 bits; memcpy(&bits, &x, 4); return bits; }

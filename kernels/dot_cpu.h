@@ -5,21 +5,44 @@
 #define READY_PARAMETER
 #define READY
 #define AND_WAIT
-#define PREFETCH_BYTES 3072
+#define PREFETCH_BYTES 2048  // beyond the next block, since a vector touches all of its own at once
+#define VECTORS_A_TILE (32 / SIMD_ROWS)
 
-INLINE void multiply_run(int type, Tile tile, int first, int end, Inputs x, Sums out) {
-  const int words = block_bytes(type) / 4, parts = 32 / SIMD_ROWS, lines = CEIL(block_bytes(type), 2 * parts);
-  EACH_ROW(r, x.count) memset(out[r], 0, sizeof out[r]);
+// One vector of a tile's rows through one block. Each group asks for its share of the bytes ahead: a burst of requests
+// would fill the core's queue, and stop the arithmetic until the first had come.
+INLINE void add_vector(int type, const u8 *block, int vector, Inputs x, real *sums) {
+  const int groups = block_values(type) / 32, lines = CEIL(block_bytes(type), 2 * VECTORS_A_TILE);
+  const u8 *halves = block + block_bytes(type) / 4 * 128 + 2 * SIMD_ROWS * vector;
+  word half = block_bytes(type) % 4 ? load_halves(halves) : splat_word(0);
+  Packed packed = {(const word *)block + vector, VECTORS_A_TILE, half, codebook(type)};
+  EIGHT(g) {
+    if (g == groups) break;
+    UNROLL for (int line = g * lines / groups; line < (g + 1) * lines / groups; line++)
+      __builtin_prefetch(block + 32 * block_bytes(type) + PREFETCH_BYTES + 64 * (vector * lines + line));
+    if (is_float(type)) return add_block(type, packed, x, sums);
+    // What two groups share would otherwise stay in registers through the loop over rows, which needs them all.
+    if (!__builtin_constant_p(x.count)) __asm__ volatile("" : "+r"(packed.words));
+    Group weights = unpack(type, packed, g);
+    EACH_ROW(r, x.count) SUM(sums, r) = add_group(SUM(sums, r), &weights, (const Int8Block *)input_row(x, r) + g);
+  }
+}
+
+INLINE void add_blocks(int type, Tile tile, int first, int end, Inputs x, Sums out) {
+  real sums[ROWS * VECTORS_A_TILE];  // unlike `out`, these cannot overlap the weights
+  EACH_ROW(r, x.count) UNROLL for (int v = 0; v < VECTORS_A_TILE; v++) SUM((sums + v), r) = splat(0);
   for (int at = first; at < end; at++) {
     const u8 *block = tile.bytes + at * 32 * block_bytes(type);
-    UNROLL_NONE for (int part = 0; part < parts; part++) {
-      UNROLL for (int line = 0; line < lines; line++)
-        __builtin_prefetch(block + PREFETCH_BYTES + 64 * (part * lines + line));
-      word half = block_bytes(type) % 4 ? load_halves(block + 128 * words + 2 * SIMD_ROWS * part) : splat_word(0);
-      real *sums = (real *)out[0] + part, alone = *sums;
-      Packed packed = {(const word *)block + part, parts, half, codebook(type)};
-      add_block(type, packed, advance(x, type, at), ROWS == 1 ? &alone : sums);
-      if (ROWS == 1) *sums = alone;
+    UNROLL_NONE for (int v = 0; v < VECTORS_A_TILE; v++) {
+      real alone = sums[v];
+      add_vector(type, block, v, advance(x, type, at), __builtin_constant_p(x.count) ? &alone : sums + v);
+      if (__builtin_constant_p(x.count)) sums[v] = alone;
     }
   }
+  EACH_ROW(r, x.count) UNROLL for (int v = 0; v < VECTORS_A_TILE; v++) ((real *)out[r])[v] = SUM((sums + v), r);
+}
+
+// Most experts have one row, even in a wide window.
+INLINE void multiply_run(int type, Tile tile, int first, int end, Inputs x, Sums out) {
+  if (x.count == 1) add_blocks(type, tile, first, end, (Inputs){x.first, x.offsets, x.stride, 1}, out);
+  else add_blocks(type, tile, first, end, x, out);
 }

@@ -2,6 +2,7 @@
 #include "experts.h"
 
 #define DOWN_TILES 2
+#define DOWN_PARTS CEIL(HIDDEN / 32, DOWN_TILES)
 
 // Where a task reads some tiles of an expert. One that is being admitted is first copied to its slot.
 static const u8 *tiles_of(const ExpertArgs *a, const Job *job, const Matrix *matrix, int first, int tiles) {
@@ -18,9 +19,29 @@ static Rows rows_of(const ExpertArgs *a, const Job *job, int done, const Activat
   return rows;
 }
 
+// The runs are added as they come, in the order of `total`. All of them at once would not fit the L1 cache.
+static void multiply_up(int type, Tile tile, const Rows *rows, Sums sums) {
+  SHARED Sums run;
+  for (int way = 0; way < UP_WAYS; way++) {
+    multiply(type, tile, HIDDEN, way, UP_WAYS, rows, way ? run : sums);
+    if (way) for (int r = 0; r < rows->count; r++) for (int i = 0; i < 32; i++) sums[r][i] += run[r][i];
+  }
+}
+
+// The tiles with which this thread will begin experts_down.
+static void want_down(const ExpertArgs *a, Team *team) {
+  int tasks = *a->work.count * DOWN_PARTS, first = first_task(team, team->own, tasks);
+  if (first == tasks) return;
+  const Job *job = a->work.jobs + first / DOWN_PARTS;
+  const Matrix *down = &a->ffns[job->shared].down;
+  int tile = first % DOWN_PARTS * DOWN_TILES, tiles = MIN(tasks / team->size * DOWN_TILES, down->tiles - tile);
+  team->wants = tile_of(down, job->source ? job->source : job->weights, tile);
+  team->wants_end = team->wants + tiles * down->tile_bytes;
+}
+
 // A task is 32 of one expert's hidden units.
 KERNEL(experts_up, ExpertArgs) {
-  SHARED Sums runs[2 * UP_WAYS];
+  SHARED Sums gates, hidden;
   int tiles = a->hidden.width / 32;
   TASKS(task, *a->work.count * tiles) {
     const Job *job = a->work.jobs + task / tiles;
@@ -30,23 +51,22 @@ KERNEL(experts_up, ExpertArgs) {
     Tile weights[2] = {{tiles_of(a, job, matrices, tile, 1)}, {tiles_of(a, job, matrices + 1, tile, 1)}};
     for (int done = 0; done < job->count; done += ROWS) {
       Rows rows = rows_of(a, job, done, &a->x, a->choices);
-      for (int run = 0; run < 2 * UP_WAYS; run++) {
-        int which = run / UP_WAYS;
-        multiply(matrices[which].type, weights[which], HIDDEN, run % UP_WAYS, UP_WAYS, &rows, runs[run]);
-      }
-      for (int r = 0; r < rows.count; r++) finish_hidden(a, runs, r, a->work.pairs[job->first + done + r], tile);
+      multiply_up(matrices[0].type, weights[0], &rows, gates);
+      multiply_up(matrices[1].type, weights[1], &rows, hidden);
+      for (int r = 0; r < rows.count; r++) for (int i = 0; i < 32; i++) hidden[r][i] *= silu(gates[r][i]);
+      for (int r = 0; r < rows.count; r++) publish(&a->hidden, a->work.pairs[job->first + done + r], tile, hidden[r]);
     }
   }
+  want_down(a, team);
 }
 
 // A task is DOWN_TILES tiles of one expert's output.
 KERNEL(experts_down, ExpertArgs) {
   SHARED Sums sums;
-  const int parts = CEIL(HIDDEN / 32, DOWN_TILES);
-  TASKS(task, *a->work.count * parts) {
-    const Job *job = a->work.jobs + task / parts;
+  TASKS(task, *a->work.count * DOWN_PARTS) {
+    const Job *job = a->work.jobs + task / DOWN_PARTS;
     const Ffn *ffn = a->ffns + job->shared;
-    int first = task % parts * DOWN_TILES, tiles = MIN(DOWN_TILES, HIDDEN / 32 - first);
+    int first = task % DOWN_PARTS * DOWN_TILES, tiles = MIN(DOWN_TILES, HIDDEN / 32 - first);
     const u8 *down = tiles_of(a, job, &ffn->down, first, tiles);
     for (int done = 0; done < job->count; done += ROWS) for (int tile = 0; tile < tiles; tile++) {
       Rows rows = rows_of(a, job, done, &a->hidden, 1);

@@ -7,7 +7,8 @@
 #define LINE _Alignas(64)
 
 typedef struct {
-  LINE Team team;
+  int size;
+  atomic_int numbered;
   LINE atomic_int arrived;
   LINE atomic_int barriers;
   LINE atomic_int runs;
@@ -20,6 +21,7 @@ typedef struct {
   Thread *threads;
   int started;
   void *allocation;
+  Share shares[];
 } Pool;
 
 // Now and then it gives way, in case the thread that it waits for has no core.
@@ -32,17 +34,22 @@ static void relax(unsigned *spins) {
   if (++*spins % 1024 == 0) yield_core();
 }
 
-static void run_steps(Pool *pool, Steps steps) {
+static void run_steps(Pool *pool, Steps steps, int own) {
   for (int i = 0; i < steps.count; i++) {
-    ((void (*)(const void *, Team *))steps.steps[i].kernel)(steps.steps[i].args, &pool->team);
     int passed = pool->barriers;
-    if (++pool->arrived == pool->team.size) pool->arrived = 0, pool->team.next_task = 0, pool->barriers++;
+    Team team = {pool->shares, pool->size, own, passed & 1};
+    atomic_store_explicit(pool->shares[own].taken + !team.turn, 0, memory_order_relaxed);
+    ((void (*)(const void *, Team *))steps.steps[i].kernel)(steps.steps[i].args, &team);
+    if (++pool->arrived == team.size) pool->arrived = 0, pool->barriers++;
+    for (; team.wants < team.wants_end && pool->barriers == passed; team.wants += 64)
+      __builtin_prefetch(team.wants, 0, 2);
     for (unsigned spins = 0; pool->barriers == passed;) relax(&spins);
   }
 }
 
 static ThreadResult work(void *argument) {
   Pool *pool = argument;
+  int own = ++pool->numbered;
   for (int done = 0;; done++) {
     i64 idle_since = clock_ns();
     for (unsigned spins = 0; pool->runs == done; relax(&spins)) {
@@ -53,7 +60,7 @@ static ThreadResult work(void *argument) {
       drop_lock(&pool->lock);
     }
     if (!pool->steps.count) return 0;
-    run_steps(pool, pool->steps);
+    run_steps(pool, pool->steps, own);
   }
 }
 
@@ -69,7 +76,7 @@ EXPORT void pool_run(Pool *pool, Steps steps) {
   pool->steps = steps;
   pool->runs++;
   if (pool->sleepers) wake(pool, &pool->work);
-  run_steps(pool, steps);
+  run_steps(pool, steps, 0);
   drop_lock(&pool->busy);
 }
 
@@ -122,9 +129,9 @@ EXPORT void pool_close(Pool *pool) {
 // A team of `size`, the caller of pool_run included. It also runs a client's jobs[i] when that GPU asks for i.
 // Returns null if the system refuses a thread.
 EXPORT Pool *pool_open(int size, const Client *clients, int count) {
-  u8 *allocation = malloc(sizeof(Pool) + 64);  // Windows has no aligned_alloc
+  u8 *allocation = calloc(sizeof(Pool) + size * sizeof(Share) + 64, 1);  // Windows has no aligned_alloc
   Pool *pool = (Pool *)(allocation + -(u64)allocation % 64);
-  *pool = (Pool){.team.size = size, .clients = clients, .client_count = count, .allocation = allocation,
+  *pool = (Pool){.size = size, .clients = clients, .client_count = count, .allocation = allocation,
                  .lock = LOCK_INIT, .busy = LOCK_INIT, .work = CONDITION_INIT, .windows = CONDITION_INIT};
   pool->threads = calloc(size, sizeof(Thread));
   for (; pool->started < size - !count; pool->started++) {

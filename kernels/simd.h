@@ -20,7 +20,13 @@ VECTOR(float, real, 4);
 VECTOR(u16, half_word, 2);
 
 INLINE real splat(float x) { return x - (real){0}; }
-INLINE word splat_word(u32 x) { return x + (word){0}; }
+INLINE word splat_word(u32 x) {
+  word copies = x + (word){0};
+#if SIMD_ROWS > 4  // hidden from gcc, which would work on the number first and then take the slow way into a vector
+  if (!__builtin_constant_p(x)) __asm__("" : "+v"(copies));
+#endif
+  return copies;
+}
 INLINE real to_real(word x) { return __builtin_convertvector((signed_word)x, real); }
 INLINE real bits_real(word x) { return (real)x; }
 
@@ -33,6 +39,10 @@ INLINE word load_halves(const u8 *address) {
 INLINE real half_real(word x) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)x)); }
 INLINE real load_half_reals(const u8 *address) { return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)address)); }
 INLINE real fused(real x, real y, real z) { return _mm512_fmadd_ps(x, y, z); }
+INLINE real add_neighbours(real x, real y) {
+  word even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+  return _mm512_permutex2var_ps(x, (__m512i)even, y) + _mm512_permutex2var_ps(x, (__m512i)(even + 1), y);
+}
 INLINE word gather(const u32 *table, word index) { return (word)_mm512_i32gather_epi32((__m512i)index, table, 4); }
 INLINE word look_up_bytes(word x, u32 t0, u32 t1, u32 t2, u32 t3) {
   return (word)_mm512_shuffle_epi8(_mm512_set4_epi32(t3, t2, t1, t0), (__m512i)x);
@@ -59,6 +69,9 @@ INLINE real half_real(word x) {
 }
 INLINE real load_half_reals(const u8 *address) { return _mm256_cvtph_ps(_mm_loadu_si128((const void *)address)); }
 INLINE real fused(real x, real y, real z) { return _mm256_fmadd_ps(x, y, z); }
+INLINE real add_neighbours(real x, real y) {
+  return (real)_mm256_permute4x64_pd((__m256d)(_mm256_shuffle_ps(x, y, 0x88) + _mm256_shuffle_ps(x, y, 0xdd)), 0xd8);
+}
 INLINE word gather(const u32 *table, word index) {
   return (word)_mm256_i32gather_epi32((const int *)table, (__m256i)index, 4);
 }
@@ -69,6 +82,9 @@ INLINE word mirror_where(word bytes, word signs, int octet, int half) {
   __m256i negative = (__m256i)(signs << (7 - 4 * half - octet));
   return (word)_mm256_blendv_epi8((__m256i)bytes, (__m256i)(0x80808080 - bytes), negative);
 }
+
+// Without it, gcc does all of a sum's products before the first addition, and runs out of registers.
+#define IN_REGISTER(x) __asm__ volatile("" : "+x"(x))
 
 // Pairs of products saturate at 16 bits, so full-range weights shed their bias and hand their sign to x.
 // Weights of fewer bits leave room to add several pairs before they are widened.
@@ -86,7 +102,10 @@ INLINE word dot_words(word sum, const word *q, const int *x, int count, int bias
     }
     __m256i pairs = _mm256_maddubs_epi16(weights, inputs);
     shorts = i % together ? _mm256_add_epi16(shorts, pairs) : pairs;
-    if ((i + 1) % together == 0 || i + 1 == count) sum += (word)_mm256_madd_epi16(shorts, _mm256_set1_epi16(1));
+    IN_REGISTER(shorts);
+    if ((i + 1) % together && i + 1 < count) continue;
+    sum += (word)_mm256_madd_epi16(shorts, _mm256_set1_epi16(1));
+    IN_REGISTER(sum);
   }
   return sum;
 }
@@ -101,6 +120,9 @@ INLINE word load_halves(const u8 *address) { return __builtin_convertvector(*(co
 INLINE real half_real(word x) { BY_ROW(real, from_half(x[i])); }
 INLINE real load_half_reals(const u8 *address) { return half_real(load_halves(address)); }
 INLINE real fused(real x, real y, real z) { BY_ROW(real, fmaf(x[i], y[i], z[i])); }
+INLINE real add_neighbours(real x, real y) {
+  BY_ROW(real, 2 * i < SIMD_ROWS ? x[2 * i] + x[2 * i + 1] : y[2 * i - SIMD_ROWS] + y[2 * i + 1 - SIMD_ROWS]);
+}
 INLINE word gather(const u32 *table, word index) { BY_ROW(word, table[index[i]]); }
 static word look_up_bytes(word x, u32 t0, u32 t1, u32 t2, u32 t3) {
   const u32 table[4] = {t0, t1, t2, t3};

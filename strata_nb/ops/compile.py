@@ -158,7 +158,7 @@ def run_compiler(command: Sequence[str], file: str, *arguments: str) -> str:
     """Compile a file of `kernels/` as C, and return what the compiler prints."""
     with tempfile.TemporaryDirectory() as generated:
         Path(generated, "codebooks.h").write_text(codebooks())
-        whole = [*command, "-I", generated, "-x", "c", str(KERNELS / file), *arguments]
+        whole = [*command, "-I", generated, "-I", str(KERNELS), "-x", "c", str(KERNELS / file), *arguments]
         try:
             return subprocess.run(whole, capture_output=True, text=True, errors="replace", check=True).stdout
         except OSError as error:
