@@ -7,6 +7,8 @@
 #define AND_WAIT
 #define PREFETCH_BYTES 2048  // beyond the next block, since a vector touches all of its own at once
 #define VECTORS_A_TILE (32 / SIMD_ROWS)
+#define ONE_ROW(x) __builtin_constant_p((x).count)
+#define FORGET(pointer) __asm__ volatile("" : "+r"(pointer))  // the compiler must read anew what it points at
 
 // One vector of a tile's rows through one block. Each group asks for its share of the bytes ahead: a burst of requests
 // would fill the core's queue, and stop the arithmetic until the first had come.
@@ -15,13 +17,14 @@ INLINE void add_vector(int type, const u8 *block, int vector, Inputs x, real *su
   const u8 *halves = block + block_bytes(type) / 4 * 128 + 2 * SIMD_ROWS * vector;
   word half = block_bytes(type) % 4 ? load_halves(halves) : splat_word(0);
   Packed packed = {(const word *)block + vector, VECTORS_A_TILE, half, codebook(type)};
+  FORGET(x.first);  // or every vector's inputs would first be copied to the stack
   EIGHT(g) {
     if (g == groups) break;
     UNROLL for (int line = g * lines / groups; line < (g + 1) * lines / groups; line++)
       __builtin_prefetch(block + 32 * block_bytes(type) + PREFETCH_BYTES + 64 * (vector * lines + line));
     if (is_float(type)) return add_block(type, packed, x, sums);
     // What two groups share would otherwise stay in registers through the loop over rows, which needs them all.
-    if (!__builtin_constant_p(x.count)) __asm__ volatile("" : "+r"(packed.words));
+    if (!ONE_ROW(x)) FORGET(packed.words);
     Group weights = unpack(type, packed, g);
     EACH_ROW(r, x.count) SUM(sums, r) = add_group(SUM(sums, r), &weights, (const Int8Block *)input_row(x, r) + g);
   }
@@ -32,11 +35,10 @@ INLINE void add_blocks(int type, Tile tile, int first, int end, Inputs x, Sums o
   EACH_ROW(r, x.count) UNROLL for (int v = 0; v < VECTORS_A_TILE; v++) SUM((sums + v), r) = splat(0);
   for (int at = first; at < end; at++) {
     const u8 *block = tile.bytes + at * 32 * block_bytes(type);
-    UNROLL_NONE for (int v = 0; v < VECTORS_A_TILE; v++) {
-      real alone = sums[v];
-      add_vector(type, block, v, advance(x, type, at), __builtin_constant_p(x.count) ? &alone : sums + v);
-      if (__builtin_constant_p(x.count)) sums[v] = alone;
-    }
+    if (ONE_ROW(x) && block_values(type) < 256 && !is_float(type) && SIMD_ROWS > 4)
+      UNROLL for (int v = 0; v < VECTORS_A_TILE; v++) add_vector(type, block, v, advance(x, type, at), sums + v);
+    else
+      UNROLL_NONE for (int v = 0; v < VECTORS_A_TILE; v++) add_vector(type, block, v, advance(x, type, at), sums + v);
   }
   EACH_ROW(r, x.count) UNROLL for (int v = 0; v < VECTORS_A_TILE; v++) ((real *)out[r])[v] = SUM((sums + v), r);
 }

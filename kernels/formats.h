@@ -50,10 +50,17 @@ INLINE word with_parity(word x) {
 
 // A 2-bit format's entry has a nibble for each of 8 weights: the number of a level, to which 4 adds a sign.
 // A 3-bit format's has 4 sizes as bytes above GRID_BIAS, which `mirror_where` turns negative.
-#define OCTET(i, entry, signs, levels) \
-  look_up_eight(gather(b.codebook, entry) | ((signs) & 0x44444444), levels, &out.q[2 * (i)])
+#define OCTET(i, entry, signs, levels) look_up_eight((entry) | ((signs) & 0x44444444), levels, &out.q[2 * (i)])
 #define SIGNS(i) ((i) < 3 ? signs << (2 - (i) % 3) : signs >> 1)
-#define QUARTET(i, entry) out.q[i] = mirror_where(gather(b.codebook, entry), signs, (i) / 2, (i) % 2)
+#define QUARTET(i, entry) out.q[i] = mirror_where(entry, signs, (i) / 2, (i) % 2)
+
+// The entry whose number is byte i of `low`, with byte i of `high` above it.
+#ifdef OWN_CODEBOOKS
+#define ENTRY(low, high, i) \
+  entry_of(b.codebook, codebook_entries(type), type == IQ3_XXS || type == IQ3_S, &low, high, i)
+#else
+#define ENTRY(low, high, i) gather(b.codebook, byte_pair(low, high, i))
+#endif
 
 INLINE real odd(word x) { return to_real(2 * x + 1); }
 
@@ -122,40 +129,40 @@ INLINE Group unpack(int type, Packed b, u32 g) {
       break;
     case IQ2_XXS:
       signs = in_nibble_order(with_parity(WORD(2 * g + 1)));
-      FOUR(i) OCTET(i, byte_pair(WORD(2 * g), splat_word(0), i), SIGNS(i), IQ2_LEVELS);
+      FOUR(i) OCTET(i, ENTRY(WORD(2 * g), splat_word(0), i), SIGNS(i), IQ2_LEVELS);
       out.scale[0] = d * 0.125f * odd(WORD(2 * g + 1) >> 28), out.bias = GRID_BIAS;
       break;
     case IQ2_XS:  // rows.h has moved each entry's ninth bit to the top of the signs
       signs = in_nibble_order(with_parity(WORD(2 * g + 1)));
-      FOUR(i) OCTET(i, byte_pair(WORD(2 * g), spread(WORD(2 * g + 1) >> 28, 0), i), SIGNS(i), IQ2_LEVELS);
+      FOUR(i) OCTET(i, ENTRY(WORD(2 * g), spread(WORD(2 * g + 1) >> 28, 0), i), SIGNS(i), IQ2_LEVELS);
       BOTH(p) out.scale[p] = d * 0.125f * odd(BITS(64 + g, 4 * p, 4));
       out.parts = 2, out.bias = GRID_BIAS;
       break;
     case IQ2_S:
       signs = in_nibble_order(WORD(8 + g));
-      FOUR(i) OCTET(i, byte_pair(WORD(g), spread_pairs(BITS(64 + g, 0, 8)), i), SIGNS(i), IQ2_LEVELS);
+      FOUR(i) OCTET(i, ENTRY(WORD(g), spread_pairs(BITS(64 + g, 0, 8)), i), SIGNS(i), IQ2_LEVELS);
       BOTH(p) out.scale[p] = d * 0.125f * odd(BITS(72 + g, 4 * p, 4));
       out.parts = 2, out.bias = GRID_BIAS;
       break;
     case IQ3_XXS:
       signs = in_nibble_order(with_parity(WORD(16 + g)));
-      EIGHT(i) QUARTET(i, byte_pair(WORD(2 * g + i / 4), splat_word(0), i % 4));
+      EIGHT(i) QUARTET(i, ENTRY(WORD(2 * g + i / 4), splat_word(0), i % 4));
       out.scale[0] = d * 0.25f * odd(WORD(16 + g) >> 28), out.bias = GRID_BIAS;
       break;
     case IQ3_S:
       signs = in_nibble_order(WORD(18 + g));
-      EIGHT(i) QUARTET(i, byte_pair(WORD(2 * g + i / 4), spread(BITS(64 + g, i / 4 * 4, 4), 0), i % 4));
+      EIGHT(i) QUARTET(i, ENTRY(WORD(2 * g + i / 4), spread(BITS(64 + g, i / 4 * 4, 4), 0), i % 4));
       out.scale[0] = d * odd(BITS(104, 4 * g, 4)), out.bias = GRID_BIAS;
       break;
     case IQ1_S:  // levels count in eighths, and the "sign" picks those shifted down instead of up
       signs = BITS(32 + 2 * g, 15, 1) * 0x44444444;
-      FOUR(i) OCTET(i, BITS(4 * g, 8 * i, 8) | BITS(32 + 2 * g, 3 * i, 3) << 8, signs, IQ1_LEVELS);
+      FOUR(i) OCTET(i, gather(b.codebook, BITS(4 * g, 8 * i, 8) | BITS(32 + 2 * g, 3 * i, 3) << 8), signs, IQ1_LEVELS);
       out.scale[0] = d * 0.125f * odd(BITS(32 + 2 * g, 12, 3)), out.bias = GRID_BIAS;
       break;
     default:  // IQ1_M
       FOUR(i) {
         signs = BITS(32 + 2 * g, 4 * i + 3, 1) * 0x44444444;
-        OCTET(i, BITS(4 * g, 8 * i, 8) | BITS(32 + 2 * g, 4 * i, 3) << 8, signs, IQ1_LEVELS);
+        OCTET(i, gather(b.codebook, BITS(4 * g, 8 * i, 8) | BITS(32 + 2 * g, 4 * i, 3) << 8), signs, IQ1_LEVELS);
       }
       d = half_real(BITS(48, 12, 4) | BITS(50, 12, 4) << 4 | BITS(52, 12, 4) << 8 | BITS(54, 12, 4) << 12);
       BOTH(p) out.scale[p] = d * 0.125f * odd(BITS(48 + g / 2 * 2, g % 2 * 6 + 3 * p, 3));

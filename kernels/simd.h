@@ -75,6 +75,28 @@ INLINE real add_neighbours(real x, real y) {
 INLINE word gather(const u32 *table, word index) {
   return (word)_mm256_i32gather_epi32((const int *)table, (__m256i)index, 4);
 }
+
+// Most CPUs with only AVX2 gather more slowly than they load one by one, if the numbers come straight from the tile.
+// So the low byte alone picks a place in the codebook, where all the entries that share it are folded together.
+#define OWN_CODEBOOKS
+#define FOLDED_CODEBOOKS
+INLINE word entry_of(const u32 *table, int entries, int of_sizes, const word *low, word high, int i) {
+  const u8 *at = (const u8 *)low + i;
+#define AND_ROW(x, r) _mm_insert_epi32(x, table[at[4 * (r)]], (r) % 4)
+#define FOUR_ROWS(r) AND_ROW(AND_ROW(AND_ROW(_mm_cvtsi32_si128(table[at[4 * (r)]]), r + 1), r + 2), r + 3)
+#define TWO(r) ((const long long *)table)[at[4 * (r)]]
+  word found = (word)_mm256_set_m128i(FOUR_ROWS(4), FOUR_ROWS(0));
+  if (entries == 256) return found;
+  if (entries == 1024) {
+    __m256 x = (__m256)(__m256i){TWO(0), TWO(1), TWO(4), TWO(5)}, y = (__m256)(__m256i){TWO(2), TWO(3), TWO(6), TWO(7)};
+    real tenth_bit = (real)(high << (30 - 8 * i));
+    found = (word)_mm256_blendv_ps(_mm256_shuffle_ps(x, y, 0x88), _mm256_shuffle_ps(x, y, 0xdd), tenth_bit);
+  }
+  int step = of_sizes ? 4 : 2;
+  found = (word)_mm256_srlv_epi32((__m256i)found, (__m256i)(high * step >> 8 * i & step));
+  return of_sizes ? (found & 0x0f0f0f0f) | 0x40404040 : found & 0x33333333;
+}
+
 INLINE word look_up_bytes(word x, u32 t0, u32 t1, u32 t2, u32 t3) {
   return (word)_mm256_shuffle_epi8(_mm256_setr_epi32(t0, t1, t2, t3, t0, t1, t2, t3), (__m256i)x);
 }

@@ -70,12 +70,15 @@ def _grid(name: str) -> np.ndarray:
 
 
 def _codebook(name: str) -> str:
-    grid = _grid(name)
-    if grid.shape[1] == 4:
-        return f"TABLE u32 {name}_GRID[] = {{{_words(grid + _GRID_BIAS)}}};"
-    levels = np.searchsorted(np.unique(grid), grid)
-    on_gpu, on_cpu = _words(levels[:, 0::2] | levels[:, 1::2] << 4), _words(levels[:, :4] | levels[:, 4:] << 4)
-    return f"TABLE u32 {name}_GRID[] = {{\n#if GPU\n{on_gpu}\n#else\n{on_cpu}\n#endif\n}};"
+    grid = _grid(name).astype(int)
+    levels, of_sizes = np.searchsorted(np.unique(grid), grid), grid.shape[1] == 4
+    plain = grid + _GRID_BIAS if of_sizes else levels[:, :4] | levels[:, 4:] << 4
+    forms = {"GPU": plain if of_sizes else levels[:, 0::2] | levels[:, 1::2] << 4}
+    if len(grid) in (512, 1024):
+        halves = (grid if of_sizes else plain).reshape(-1, 2, 256, 4)
+        forms["defined FOLDED_CODEBOOKS"] = (halves[:, 0] | halves[:, 1] << (4 if of_sizes else 2)).swapaxes(0, 1)
+    cases = "elif".join(f" {condition}\n{_words(form)}\n#" for condition, form in forms.items())
+    return f"TABLE u32 {name}_GRID[] = {{\n#if{cases}else\n{_words(plain)}\n#endif\n}};"
 
 
 @cache
