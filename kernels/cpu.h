@@ -9,7 +9,7 @@
 #define GPU 0
 #define INLINE static inline __attribute__((always_inline))
 #define NOT_INLINE __attribute__((noinline))
-#define TABLE static const
+#define TABLE static const __attribute__((aligned(64)))
 #define SHARED __attribute__((aligned(64)))
 #define UNROLL _Pragma("GCC unroll 16")
 #define UNROLL_NONE _Pragma("GCC unroll 1")

@@ -47,8 +47,9 @@ INLINE word gather(const u32 *table, word index) { return (word)_mm512_i32gather
 INLINE word look_up_bytes(word x, u32 t0, u32 t1, u32 t2, u32 t3) {
   return (word)_mm512_shuffle_epi8(_mm512_set4_epi32(t3, t2, t1, t0), (__m512i)x);
 }
+INLINE __mmask64 bytes_with(word x, int bit) { return _mm512_test_epi8_mask((__m512i)x, _mm512_set1_epi8(1 << bit)); }
 INLINE word mirror_where(word bytes, word signs, int octet, int half) {
-  __mmask64 negative = _mm512_test_epi8_mask((__m512i)signs, _mm512_set1_epi8(1 << (4 * half + octet)));
+  __mmask64 negative = bytes_with(signs, 4 * half + octet);
   return (word)_mm512_mask_sub_epi8((__m512i)bytes, negative, _mm512_set1_epi8(-128), (__m512i)bytes);
 }
 
@@ -163,6 +164,9 @@ static word dot4(word sum, word q, int x, int bias) {
 }
 #endif
 
+#if SIMD_ROWS == 16 && defined(__AVX512VBMI__)
+#include "permutes.h"
+#else
 // Looks up the low and the high nibble of every byte in a table of 16 bytes.
 INLINE void look_up_nibbles(word x, u32 t0, u32 t1, u32 t2, u32 t3, word *low, word *high) {
   *low = look_up_bytes(x & 0x0f0f0f0f, t0, t1, t2, t3);
@@ -176,6 +180,8 @@ INLINE word in_nibble_order(word signs) {
   swapped = (signs ^ signs >> 4) & 0x00f000f0;
   return signs ^ swapped ^ swapped << 4;
 }
+#endif
+
 INLINE word byte_pair(word low, word high, int i) {
   return (low >> 8 * i & 255) | ((i ? high >> (8 * i - 8) : high << 8) & 0xff00);
 }

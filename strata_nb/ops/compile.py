@@ -77,6 +77,10 @@ def _codebook(name: str) -> str:
     if len(grid) in (512, 1024):
         halves = (grid if of_sizes else plain).reshape(-1, 2, 256, 4)
         forms["defined FOLDED_CODEBOOKS"] = (halves[:, 0] | halves[:, 1] << (4 if of_sizes else 2)).swapaxes(0, 1)
+    if len(grid) <= 1024:
+        fields = levels if of_sizes else plain
+        planes = (fields[:, 0::2] | fields[:, 1::2] << (4 if of_sizes else 2)).T
+        forms["defined CODEBOOKS_IN_PLANES"] = np.append(planes, np.resize(np.unique(grid), 64) + _GRID_BIAS)
     cases = "elif".join(f" {condition}\n{_words(form)}\n#" for condition, form in forms.items())
     return f"TABLE u32 {name}_GRID[] = {{\n#if{cases}else\n{_words(plain)}\n#endif\n}};"
 
