@@ -107,28 +107,38 @@ INLINE word mirror_where(word bytes, word signs, int octet, int half) {
 }
 
 // Without it, gcc does all of a sum's products before the first addition, and runs out of registers.
+#ifdef __clang__
+#define IN_REGISTER(x) __asm__("" : "+x"(x))  // after a volatile one, clang reads memory anew
+#else
 #define IN_REGISTER(x) __asm__ volatile("" : "+x"(x))
+#endif
 
 // Pairs of products saturate at 16 bits, so full-range weights shed their bias and hand their sign to x.
 // Weights of fewer bits leave room to add several pairs before they are widened.
 #define BIAS_LEFT(bias) ((bias) == 128 ? 0 : (bias))
 #define SUMS_IN_SHORTS
+INLINE word add_pairs(word shorts, word q, int x, int bias) {
+  __m256i weights = (__m256i)q, inputs = _mm256_set1_epi32(x);
+  if (bias == 128) {
+    weights = (__m256i)(q ^ 0x80808080);
+    inputs = _mm256_sign_epi8(inputs, weights);
+    weights = _mm256_abs_epi8(weights);
+  }
+  shorts = (word)_mm256_add_epi16((__m256i)shorts, _mm256_maddubs_epi16(weights, inputs));
+  IN_REGISTER(shorts);
+  return shorts;
+}
+INLINE word add_shorts(word sum, word shorts) {
+  sum += (word)_mm256_madd_epi16((__m256i)shorts, _mm256_set1_epi16(1));
+  IN_REGISTER(sum);
+  return sum;
+}
 INLINE word dot_words(word sum, const word *q, const int *x, int count, int bias, int bits) {
   const int together = bits < 7 ? 1 << (7 - bits) : 1;
-  __m256i shorts;
+  word shorts = {0};
   UNROLL for (int i = 0; i < count; i++) {
-    __m256i weights = (__m256i)q[i], inputs = _mm256_set1_epi32(x[i]);
-    if (bias == 128) {
-      weights = (__m256i)(q[i] ^ 0x80808080);
-      inputs = _mm256_sign_epi8(inputs, weights);
-      weights = _mm256_abs_epi8(weights);
-    }
-    __m256i pairs = _mm256_maddubs_epi16(weights, inputs);
-    shorts = i % together ? _mm256_add_epi16(shorts, pairs) : pairs;
-    IN_REGISTER(shorts);
-    if ((i + 1) % together && i + 1 < count) continue;
-    sum += (word)_mm256_madd_epi16(shorts, _mm256_set1_epi16(1));
-    IN_REGISTER(sum);
+    shorts = add_pairs(shorts, q[i], x[i], bias);
+    if ((i + 1) % together == 0 || i + 1 == count) sum = add_shorts(sum, shorts), shorts = (word){0};
   }
   return sum;
 }
