@@ -19,9 +19,11 @@ INLINE float silu(float x) { return x * sigmoid(x); }
 // For what only the GPU computes, or need not match it to the bit.
 #if GPU
 INLINE float fast_exponential(float x) { return __expf(x); }
+INLINE float fast_inverse_root(float x) { return rsqrtf(x); }
 INLINE float fast_sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
 #else
 #define fast_exponential exponential
+#define fast_inverse_root(x) (1.0f / sqrtf(x))
 #define fast_sigmoid sigmoid
 #endif
 INLINE float fast_silu(float x) { return x * fast_sigmoid(x); }

@@ -12,10 +12,6 @@ typedef struct { unsigned long long address; int type, tiles, tile_bytes; } Matr
 // A stretch of each row of a projection's output.
 typedef struct { const float *values; int stride; } Columns;
 
-// Bytes that a later kernel reads, of which each block fetches a `share`.
-#define MOST_STRETCHES 4
-typedef struct { unsigned long long address; int bytes, share; } Stretch;
-
 // ---- One window
 
 typedef struct {
@@ -146,14 +142,14 @@ typedef struct {
   Matrix matrices[5];
   float *out;  // [row][split][tiles * 32]
   int tiles, splits, ways, in_rounds;
-  Stretch ahead[MOST_STRETCHES];
+  int rehearsing;  // the tasks that are likely to start well before their inputs exist
 } MatmulArgs;
 
 typedef struct { Matrix matrices[5]; unsigned short *out; int tiles, columns; } ExpandArgs;
 
 typedef struct {
   const Window *window;
-  Courier *courier;                    // set if the terms are experts, of which the pool may have computed some
+  Courier *courier;                    // if the terms are a window's experts
   const float *terms, *pool_terms;     // [row][term][width], or with `by_stream` [row][stream][term][width]
   const float *weights;                // [row][term], or null for ones
   const unsigned char *from_pool;      // [row][term]
@@ -173,7 +169,6 @@ typedef struct {
   Activations code, normed, out;
   Matrix up;
   float *gains;
-  Stretch ahead[MOST_STRETCHES];
 } MixArgs;
 
 typedef struct {
@@ -181,11 +176,12 @@ typedef struct {
   Columns qkv, gate, beta, alpha;
   const float *conv, *rate, *bias, *norm;
   float *state[MOST_TEXTS], *history[MOST_TEXTS], *log[MOST_TEXTS];
-  float *mixed, *rates, *outputs;  // between a long chunk's kernels
+  unsigned short *mixed;           // these three are between a long chunk's kernels
+  void *couplings;
+  float *outputs;
   Activations out;
   float eps;
   int key_heads, heads, sigmoid_gate;
-  Stretch ahead[MOST_STRETCHES];
 } DeltaNetArgs;
 
 typedef struct {
@@ -270,8 +266,7 @@ typedef struct {
   Activations x, hidden;
   float *out;
   unsigned char *scratch;  // a place for each block to put weights that have no slot
-  int scratch_bytes, choices, most_jobs;
-  Stretch ahead[MOST_STRETCHES];
+  int scratch_bytes, choices, most_jobs, rehearsing, knob;
 } ExpertArgs;
 
 // ---- Sampling

@@ -65,12 +65,10 @@ KERNEL(attend, AttentionArgs) {
     const Text *text = text_of(a->window, row);
     Cells stored = cells_of(a, text);
     int position = position_of(text, row), share = cells_a_split(a, position);
-    int begin = split * share, last = MIN(cells_seen(position), begin + share);
-    if (begin >= last) continue;
-    REHEARSE(live, a->splits > 1) {
-    int end = live ? last : begin + 1;
-    if (live) WAIT();
-    int next_cell = live ? cell_at(a, row, position, MIN(begin + LANE, end - 1)) : 0;
+    int begin = split * share, end = MIN(cells_seen(position), begin + share);
+    if (begin >= end) continue;
+    WAIT();
+    int next_cell = cell_at(a, row, position, MIN(begin + LANE, end - 1));
     UNROLL for (int i = 0; i < HEAD / 16; i++) {
       i64 head = ((i64)row * a->kv_heads + kv_head) * GROUP + MIN(QUAD + i % 2 * 8, GROUP - 1);
       queries[i / 2][i % 2][LANE] = halves_of(a->queries + head * HEAD + i / 2 * 32 + 8 * IN_QUAD);
@@ -98,7 +96,7 @@ KERNEL(attend, AttentionArgs) {
     }
     UNROLL for (int h = 0; h < 2; h++) {
       s.sums[h] += __shfl_xor_sync(~0u, s.sums[h], 1), s.sums[h] += __shfl_xor_sync(~0u, s.sums[h], 2);
-      if (QUAD + 8 * h >= GROUP || !live) continue;
+      if (QUAD + 8 * h >= GROUP) continue;
       float *partial = partial_of(a, row, kv_head * GROUP + QUAD + 8 * h, split);
       if (IN_QUAD == 0) partial[HEAD] = s.peaks[h], partial[HEAD + 1] = s.sums[h];
       UNROLL for (int i = 0; i < 4 * SPANS; i++) {
@@ -106,7 +104,6 @@ KERNEL(attend, AttentionArgs) {
         int at = i / 4 * 64 + 16 * IN_QUAD + i % 4 * 4, c = 2 * h + i % 4 / 2;
         if (at < HEAD) *(float4 *)(partial + at) = float4{out[0][c], out[1][c], out[2][c], out[3][c]};
       }
-    }
     }
   }
 }

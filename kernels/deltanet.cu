@@ -45,11 +45,15 @@ KERNEL(deltanet, DeltaNetArgs) {
       int count = MIN(BATCH, rows - first);
       WARPS(item, 4 * count) {
         int r = item / 4, part = item % 4;
-        if (part < 3) convolve(a, text, head, first + r, part, qkv[r][part]);
-        else if (LANE == 0) make_rates(a, head, text->first_row + first + r, rates[r]);
+        float x[SLOTS(DIM)];
+        if (part < 3) {
+          convolve(a, text, head, first + r, part, x);
+          OWN(j, i, DIM) qkv[r][part][i] = x[j];
+        } else if (LANE == 0) {
+          make_rates(a, head, text->first_row + first + r, rates[r]);
+        }
       }
       SYNC();
-      if (task == BLOCK && !first) read_ahead(a->ahead);
       MY_COLUMNS(round, column) ROLLED for (int r = 0; r < count; r++) {
         float query[SLOTS(DIM)], key[SLOTS(DIM)], values[COLUMNS], out[COLUMNS];
         OWN(j, i, DIM) query[j] = qkv[r][0][i], key[j] = qkv[r][1][i];

@@ -14,7 +14,12 @@ INLINE float *history_at(const DeltaNetArgs *a, const Text *text, int head, int 
   return a->history[text->slot] + ((head * HISTORY + (position & (HISTORY - 1))) * 3 + part) * DIM;
 }
 
-// The query (part 0), key (1) or value (2) of one of the text's rows.
+// Where a long chunk keeps a row's convolved query, key or value.
+INLINE u16 *mixed_at(const DeltaNetArgs *a, int row, int head, int part) {
+  return a->mixed + (i64)row * (2 * a->key_heads + a->heads) * DIM + channel_of(a, head, part);
+}
+
+// The query (part 0), key (1) or value (2) of one of the text's rows, as a warp OWNs it.
 INLINE void convolve(const DeltaNetArgs *a, const Text *text, int head, int row, int part, float *out) {
   int channel = channel_of(a, head, part);
   float x[SLOTS(DIM)] = {0}, squares = 0;
@@ -26,7 +31,7 @@ INLINE void convolve(const DeltaNetArgs *a, const Text *text, int head, int row,
   }
   OWN(j, i, DIM) x[j] = fast_silu(x[j]), squares += x[j] * x[j];
   float scale = part == 2 ? 1.0f : 1.0f / sqrtf((warp_sum(squares) + 1e-6f) * (part == 0 ? DIM : 1));
-  OWN(j, i, DIM) out[i] = x[j] * scale;
+  OWN(j, i, DIM) out[j] = x[j] * scale;
 }
 
 INLINE void remember_input(const DeltaNetArgs *a, const Text *text, int head, int row, int part) {

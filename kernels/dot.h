@@ -15,7 +15,7 @@ typedef struct { float values[32]; } FloatBlock;
 // Which rows of x to multiply.
 typedef struct { const Activations *x; int count, index[ROWS]; } Rows;
 typedef float Sums[ROWS][32];
-typedef struct { const u8 *bytes; const u32 *near_codebook; } Tile;
+typedef struct { const u8 *bytes; const u32 *near_codebook; int rehearses; } Tile;
 
 // A GPU keeps the sums in registers, and takes ROW_STEP rows together even if some are not in use.
 #if GPU

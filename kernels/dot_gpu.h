@@ -83,7 +83,8 @@ INLINE void add_step(int type, const Held &held, const u32 *book, int blocks, In
   }
 }
 
-// Once it has asked for its first weights, it calls `ready`, which waits for the activations to exist.
+// Once it has asked for its first weights, it calls `ready`, which waits for the activations to exist. If it rehearses,
+// it has by then been through one step for nothing, to bring the code into the caches.
 template <class Ready>
 INLINE void multiply_run(int type, Tile tile, int first, int end, Inputs x, Sums out, Ready ready) {
   const int step = step_blocks(type);
@@ -91,10 +92,14 @@ INLINE void multiply_run(int type, Tile tile, int first, int end, Inputs x, Sums
   Held next = {};
   if (first >= end) ready();
   else if (holds_two(type)) next = fetch(type, tile, first, end);
-  ROLLED for (int at = first; at < end; at += step) {
+  ROLLED for (int turn = first - (ARCH >= 900 && tile.rehearses && first < end) * step; turn < end; turn += step) {
+    int at = MAX(turn, first);
     Held held = holds_two(type) ? next : fetch(type, tile, at, end);
-    if (holds_two(type) && at + step < end) next = fetch(type, tile, at + step, end);
-    if (at == first) ready();
+    if (holds_two(type) && turn + step < end) next = fetch(type, tile, turn + step, end);
+    if (turn == first) {
+      ready();
+      UNROLL for (int r = 0; r < ROWS; r++) sums[r] = 0;
+    }
     Inputs staged = stage(type, advance(x, type, at), MIN(step, end - at) * input_bytes(type));
     add_step(type, held, codebook_at(type, tile.near_codebook), end - at, staged, sums, out);
   }

@@ -1,8 +1,11 @@
-// The experts' outputs, on a GPU.
+// The experts' outputs, on a GPU. Blocks are small, so that each multiprocessor gets a fair mix of the jobs.
+#define BLOCK_THREADS 128
+#define BLOCKS_PER_SM 5
 #include "experts_gpu.h"
 
 #define TILES (THREADS / WARP)
 #define PARTS CEIL(HIDDEN / 32, TILES)
+#define MIXED 16  // so many neighbouring tasks are of different jobs
 
 // A task is a tile of one expert's output for each warp. The planner has ended before this kernel starts, so it
 // fetches its weights, over the link too, while the first kernel still runs.
@@ -11,13 +14,15 @@ KERNEL(experts_down, ExpertArgs) {
   SHARED u32 entries[2][NEAR_ENTRIES];
   SHARED Int8Block staged[ROWS * WIDTH / 32];
   Activations hidden = {a->hidden.values, staged, 0, WIDTH};
-  int warp = THREAD / WARP, tasks = latest(int, a->work.count) * PARTS;
-  UNROLL_NONE for (int i = 0; i < 2; i++) load_codebook(a->ffns[i].down.type, entries[i]);
-  UNROLL_NONE for (int task = BLOCK;; task += BLOCKS) {
-    Job job = job_at(a, (u32)task / PARTS);
-    if (task >= tasks) break;
+  int warp = THREAD / WARP, jobs = latest(int, a->work.count);
+  ROLLED for (int i = 0; i < 2; i++) load_codebook(a->ffns[i].down.type, entries[i]);
+  ROLLED for (int task = BLOCK;; task += BLOCKS) {
+    int batch = task / (MIXED * PARTS) * MIXED, index = batch + task % MIXED;
+    Job job = job_at(a, index);
+    if (batch >= jobs) break;
+    if (index >= jobs) continue;
     const Ffn *ffn = a->ffns + job.shared;
-    int first = (u32)task % PARTS * TILES, tiles = MIN(TILES, HIDDEN / 32 - first);
+    int first = task / MIXED % PARTS * TILES, tiles = MIN(TILES, HIDDEN / 32 - first);
     u64 offset = ffn->down.address + first * ffn->down.tile_bytes;
     const u8 *place = place_of(a, job, offset, 0);
     if (job.source) {
@@ -25,8 +30,9 @@ KERNEL(experts_down, ExpertArgs) {
       bring(a, place, job.source + offset, tiles * ffn->down.tile_bytes, job.swaps);
       SYNC();
     }
-    Tile weights = {place + warp * ffn->down.tile_bytes, entries[job.shared]};
-    UNROLL_NONE for (int done = 0; done < job.count; done += ROWS) {
+    Tile weights = {place + warp * ffn->down.tile_bytes, entries[job.shared], task < a->rehearsing && !warp};
+    if (!job.source && warp < tiles && a->knob) prefetch_range(weights.bytes, ffn->down.tile_bytes);
+    ROLLED for (int done = 0; done < job.count; done += ROWS) {
       Rows rows = consecutive_rows(&hidden, job.first + done, job.count - done);
       int pair = latest(int, a->work.pairs + job.first + MIN(done + LANE, job.count - 1));  // lane r has row r's
       multiply(ffn->down.type, weights, warp < tiles ? 32 * ffn->gate.tiles : 0, 0, 1, &rows, runs[warp], [&] {
@@ -34,7 +40,6 @@ KERNEL(experts_down, ExpertArgs) {
         start_staging<WIDTH>(staged, a->hidden.blocks, rows.count, [&](int r) { return job.first + done + r; });
         finish_copies();
         SYNC();
-        if (task == BLOCK && !done) read_ahead(a->ahead);
       });
       EACH_ROW(r, rows.count) {
         float *out = a->out + __shfl_sync(~0u, pair, r) * HIDDEN + 32 * (first + warp);

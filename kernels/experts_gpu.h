@@ -1,7 +1,5 @@
 // What the two kernels of a window's experts share. Constants: those of experts.h, and WIDTH (the most hidden units).
 #pragma once
-#define BLOCK_THREADS 320
-#define BLOCKS_PER_SM 2
 #define ROW_STEP 1
 #define INPUTS_ARE_SHARED
 #define READS_AHEAD

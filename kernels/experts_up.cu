@@ -1,4 +1,6 @@
 // The experts' hidden units, on a GPU. Row i of `hidden` belongs to place i in the list of pairs.
+#define BLOCK_THREADS 320
+#define BLOCKS_PER_SM 2
 #define STARTS_NEXT_ITSELF 1
 #include "experts_gpu.h"
 
@@ -6,8 +8,8 @@
 #define NOTED (THREADS / WARP)
 #define MOST_ROWS 64
 
-// 32 hidden units of one job: its tiles of gate and up, and its share of down. A count of 0 is no work, and -1 the end.
-struct __align__(16) Task { const u8 *weights[3]; u64 stored[2]; int bytes[3], types[2], count, first, tile, shared, swaps; };
+// 32 hidden units of one job: its tiles of gate and up. A count of 0 is no work, and -1 the end.
+struct __align__(16) Task { const u8 *weights[2]; u64 stored[2]; int bytes[2], types[2], count, first, tile, shared, swaps; };
 
 // Each warp looks up one of the block's next tasks, so that the block waits for memory once and not for each. Blocks
 // take the first round in order and later ones backwards, since the list starts with its slowest jobs.
@@ -15,41 +17,32 @@ INLINE void note_tasks(const ExpertArgs *a, Task *noted, int round, bool live) {
   Task *task = noted + THREAD / WARP;
   round += THREAD / WARP;
   u32 index = round ? (round + 1) * BLOCKS - 1 - BLOCK : BLOCK, tile = index % PARTS;
-  int jobs = latest(int, a->work.count), which = MIN(LANE, 2);
+  int jobs = latest(int, a->work.count), which = LANE % 2;
   Job job = job_at(a, index / PARTS);
   if (!live) job = Job{0, 0, 0, ROWS, BLOCK < PARTS && a->ffns[1].gate.tiles}, jobs = round ? 0 : 1 << 30, tile = 0;
   const Ffn *ffn = a->ffns + job.shared % 2;
   const Matrix *matrix = &ffn->gate + which;
-  int bytes = which < 2 ? matrix->tile_bytes : (u32)(matrix->tiles * matrix->tile_bytes) / PARTS & -16;
-  u64 offset = matrix->address + tile * bytes;
-  task->weights[which] = place_of(a, job, offset, live * which * ffn->gate.tile_bytes), task->bytes[which] = bytes;
-  if (which < 2) task->stored[which] = job.source ? job.source + offset : 0, task->types[which] = matrix->type;
+  u64 offset = matrix->address + tile * matrix->tile_bytes;
+  task->weights[which] = place_of(a, job, offset, live * which * ffn->gate.tile_bytes);
+  task->stored[which] = job.source ? job.source + offset : 0;
+  task->bytes[which] = matrix->tile_bytes, task->types[which] = matrix->type;
   task->count = index / PARTS >= jobs ? -1 : tile < ffn->gate.tiles ? job.count : 0;
   task->first = job.first, task->tile = tile, task->shared = job.shared, task->swaps = job.swaps;
 }
 
-// Has the L2 cache fetch resident weights, a warp for each stretch: the next task's, this one's share of down, and if
-// nothing has asked for them yet, its own.
-INLINE void prefetch(const Task *task, bool is_first) {
-  int warp = THREAD / WARP, which = warp < 3 ? warp : warp - 3;
-  task += warp < 2;
-  if (warp < (is_first ? 5 : 3) && task->count > 0 && !task->stored[0])
-    prefetch_range(task->weights[which], task->bytes[which]);
-}
-
 // A task copies the tiles of a missed expert itself: so the link starts at once, and hits are computed meanwhile.
+// While the planner still runs, it rehearses a task on scratch space, which brings its code into the caches.
 // No later kernel starts until the planner has ended, so they may read what it wrote before they wait.
 KERNEL(experts_up, ExpertArgs) {
   SHARED Sums runs[2 * UP_WAYS];
   SHARED u32 entries[2][2][NEAR_ENTRIES];
   SHARED Int8Block staged[ROWS * HIDDEN / 32];
-  SHARED Task noted[NOTED + 1];
+  SHARED Task noted[NOTED];
   SHARED u8 row_of_pair[MOST_ROWS * CHOICES + ROWS];
   Activations x = {a->x.values, staged, 0, HIDDEN};
   int warp = THREAD / WARP, is_up = warp >= UP_WAYS;
   ROLLED for (int i = 0; i < 4; i++) load_codebook((&a->ffns[i / 2].gate)[i % 2].type, entries[i / 2][i % 2]);
-  noted[NOTED].count = 0;
-  ROLLED for (int round = REHEARSES && a->window->rows ? -NOTED : 0;; round += NOTED) {
+  ROLLED for (int round = ARCH >= 900 && a->window->rows ? -NOTED : 0;; round += NOTED) {
     bool live = round >= 0;
     int pairs = a->window->rows * CHOICES;
     if (round == 0) { WAIT(); START_NEXT_KERNEL(); }
@@ -76,7 +69,6 @@ KERNEL(experts_up, ExpertArgs) {
         start_staging<HIDDEN>(staged, a->x.blocks, rows.count, [&](int r) { return row_of_pair[task->first + done + r]; });
         int columns = live ? HIDDEN : MIN(HIDDEN, 256);
         multiply(task->types[is_up], weights, columns, warp - is_up * UP_WAYS, UP_WAYS, &rows, runs[warp], [&] {
-          if (live && !done) prefetch(task, task == noted);
           finish_copies();
           SYNC();
         });

@@ -17,9 +17,6 @@
 #define UNROLL_MANY _Pragma("unroll 32")
 #define INFINITY __int_as_float(0x7f800000)
 
-#ifndef REHEARSES
-#define REHEARSES (ARCH >= 900)
-#endif
 #ifndef BLOCKS_PER_SM
 #define BLOCKS_PER_SM 1
 #endif
@@ -145,10 +142,14 @@ INLINE real half_real(word x) { return from_half((u16)x); }
 INLINE real fused(real x, real y, real z) { return fmaf(x, y, z); }
 INLINE word gather(const u32 *table, word index) { return table[index]; }
 
+// The first eight levels must lie below 128 and the others above, as sizes under 128. A selector of 8 or more then
+// copies a size's top bit, which is 0: so each half of the table answers only for its own nibbles.
 INLINE void look_up_nibbles(word x, u32 t0, u32 t1, u32 t2, u32 t3, word *low, word *high) {
-  u32 entry = x & 0x77777777, half = (x >> 1 & 0x44444444) | 0x32103210;
-  u32 first = permute(permute(t0, t1, entry), permute(t2, t3, entry), half);
-  u32 second = permute(permute(t0, t1, entry >> 16), permute(t2, t3, entry >> 16), half >> 16);
+  const u32 middle = 0x80808080;
+  auto four = [&](u32 nibbles, u32 flipped) {
+    return middle + permute(t2 - middle, t3 - middle, flipped) - permute(middle - t0, middle - t1, nibbles);
+  };
+  u32 flipped = x ^ 0x88888888, first = four(x, flipped), second = four(x >> 16, flipped >> 16);
   *low = permute(first, second, 0x6420);
   *high = permute(first, second, 0x7531);
 }

@@ -42,9 +42,12 @@ INLINE void pool_index_keys(const AttentionArgs *a, const Text *text, int row, f
     OWN(j, i, INDEX_DIM) a->index_keys[text->slot][(i64)(position / RATIO) * INDEX_DIM + i] = to_finite_half(key[j]);
   }
   if (own != MIN(rows - 1, RATIO - 1 - start % RATIO)) return;
-  for (int kept = MAX(0, rows - HISTORY); kept < rows; kept++) {
-    const float *raw = row_of(a->index_k, text->first_row + kept);
-    OWN(j, i, INDEX_DIM) history[(start + kept) % HISTORY * INDEX_DIM + i] = raw[i];
+  ROLLED for (int first = MAX(0, rows - HISTORY); first < rows; first += 4) {
+    float raw[4][SLOTS(INDEX_DIM)];  // all are read before any is stored, so that the reads overlap
+    UNROLL for (int k = 0; k < 4; k++)
+      OWN(j, i, INDEX_DIM) raw[k][j] = row_of(a->index_k, text->first_row + MIN(first + k, rows - 1))[i];
+    UNROLL for (int k = 0; k < 4; k++) if (first + k < rows)
+      OWN(j, i, INDEX_DIM) history[(start + first + k) % HISTORY * INDEX_DIM + i] = raw[k][j];
   }
 }
 

@@ -20,14 +20,13 @@ KERNEL(score_blocks, AttentionArgs) {
     if (begin >= blocks || top >= end_row) continue;
     LANES(line, MIN(32, blocks - begin) * INDEX_DIM / 64)
       prefetch_line(index_keys + (i64)begin * INDEX_DIM + 64 * line);
-    REHEARSE(live, groups == 1 && task == BLOCK) {
-    if (live) WAIT();
+    WAIT();
     uint4 queries[heads * parts][2];
     UNROLL for (int i = 0; i < 2 * heads * parts; i++) {
       const float *query = a->index_queries + (i64)MIN(row + i % 2 * 8, end_row - 1) * heads * INDEX_DIM;
       queries[i / 2][i % 2] = halves_of(query + i / 2 * 32 + 8 * IN_QUAD);
     }
-    _Pragma("unroll 2") for (int first = begin; first < MIN(blocks, begin + (live ? run : 16)); first += 8) {
+    _Pragma("unroll 2") for (int first = begin; first < MIN(blocks, begin + run); first += 8) {
       const uint4 *key = (const uint4 *)(index_keys + (i64)MIN(first + QUAD, blocks - 1) * INDEX_DIM) + IN_QUAD;
       uint4 keys[parts];
       float scores[4] = {0};
@@ -38,10 +37,9 @@ KERNEL(score_blocks, AttentionArgs) {
           mma_twice(products, queries[head * parts + p][0], queries[head * parts + p][1], keys[p]);
         UNROLL for (int i = 0; i < 4; i++) scores[i] += products[i] > 0 ? products[i] : 0.0f;
       }
-      UNROLL for (int h = 0; h < 2; h++) if (live && row + 8 * h < end_row) {
+      UNROLL for (int h = 0; h < 2; h++) if (row + 8 * h < end_row) {
         ((float2 *)(scores_of(a, row + 8 * h, most) + first))[IN_QUAD] = float2{scores[2 * h], scores[2 * h + 1]};
       }
-    }
     }
   }
 }

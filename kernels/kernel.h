@@ -24,7 +24,6 @@ typedef long long i64;
 #else
 #include "cpu.h"
 #define ROLLED
-#define REHEARSES 0
 #define warp_prefix(x) 0u
 #endif
 
@@ -42,23 +41,11 @@ typedef long long i64;
 // Gives each thread one unbroken run of 0..n, in the order of the threads.
 #define RUN(i, n) for (int i = THREAD * CEIL(n, THREADS); i < MIN(n, (THREAD + 1) * CEIL(n, THREADS)); i++)
 
-// Fetching a kernel's code takes longer than running it once. So where a kernel starts early, its first blocks go through
-// the loop's body twice: first on stale inputs, storing nothing, and then `live`.
-#define REHEARSE(live, if_) ROLLED for (int live = !(REHEARSES && BLOCK < 128 && (if_)); live < 2; live++)
-
 #define WINDOW_ROWS 8
 #define REPORTED_ROWS 64  // of a longer chunk, the report has the routing of the last ones
 
 #define PREFETCH(address, bytes) \
   FEW(line_, CEIL(bytes, 128)) prefetch_line((const u8 *)(address) + 128 * line_)
-
-// Has the L2 cache fetch this block's share of what later kernels will read, while the memory has little else to do.
-INLINE void read_ahead(const Stretch *stretches) {
-  if (!GPU || THREAD >= MOST_STRETCHES * WARP) return;
-  const Stretch *own = stretches + THREAD / WARP;
-  int at = BLOCK * own->share;
-  prefetch_range((const u8 *)own->address + at, MIN(own->share, own->bytes - at));
-}
 
 INLINE const float *row_of(Columns columns, int row) { return columns.values + (i64)row * columns.stride; }
 

@@ -18,7 +18,6 @@ KERNEL(tensor_matmul, MatmulArgs) {
     if (warp < a->ways)
       multiply(matrix->type, weights, split * a->ways + warp, splits * a->ways, rows, runs[warp], [] { WAIT(); });
     WAIT();
-    if (task == BLOCK) read_ahead(a->ahead);
     SYNC();
     WARPS(r, rows.count)
       a->out[(((i64)(row + r) * splits + split) * a->tiles + tile) * 32 + LANE] = total(runs, a->ways, r);

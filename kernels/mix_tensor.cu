@@ -27,27 +27,25 @@ KERNEL(tensor_mix, MixArgs) {
     int tile = task % (tiles + 1), row = task / (tiles + 1) * ROWS, rows = MIN(ROWS, count - row);
     if (tile == tiles) {
       WAIT();
-      if (task == BLOCK) read_ahead(a->ahead);
       WARPS(r, rows) make_gains(a, row + r, 1);
       continue;
     }
-    float normed[rounds][STREAMS];
+    u16 normed[rounds][STREAMS];
     const u8 *weights = tile_of(&a->up, 0, warp / WAYS * tiles + tile);
     multiply(a->up.type, weights, warp % WAYS, WAYS, Rows{code, RANK, rows}, runs[warp], [&] {
       WAIT();
       UNROLL for (int round = 0; round < rounds; round++) UNROLL for (int stream = 0; stream < STREAMS; stream++) {
         i64 own = row + MIN(rows - 1, warp + round * STREAMS * WAYS);
-        normed[round][stream] = a->normed.values[((own * STREAMS + stream) * tiles + tile) * 32 + LANE];
+        normed[round][stream] = a->normed.halves[((own * STREAMS + stream) * tiles + tile) * 32 + LANE];
       }
       make_codes(a, row, rows, code);
-      if (task == BLOCK) read_ahead(a->ahead);
       SYNC();
     });
     SYNC();
     UNROLL for (int round = 0, r = warp; round < rounds; round++, r += STREAMS * WAYS) if (r < rows) {
       float mean = 0;
       UNROLL for (int stream = 0; stream < STREAMS; stream++)
-        mean = fmaf(fast_sigmoid(total(runs + stream * WAYS, WAYS, r)), normed[round][stream] * (1.0f / STREAMS), mean);
+        mean = fmaf(fast_sigmoid(total(runs + stream * WAYS, WAYS, r)), from_half(normed[round][stream]) * (1.0f / STREAMS), mean);
       publish(&a->out, row + r, tile, &mean);
     }
   }

@@ -92,6 +92,9 @@ INLINE void load_fragment(const uint4 *rows, u32 *out) {
       : "r"((u32)__cvta_generic_to_shared(rows + THREAD % 32)) : "memory");
 }
 
+// An 8 x 8 matrix of halves, of which a lane has two in row QUAD.
+INLINE u32 transposed(u32 x) { asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(x)); return x; }
+
 // 16 x 16 unsigned bytes times 16 x 8 signed ones.
 INLINE void mma_bytes(int *c, u32 a0, u32 a1, int b) {
 #if ARCH >= 800

@@ -1,36 +1,38 @@
 // Adds a branch's output to the residual streams, and normalises them for the next branch.
 // The output comes as TERMS weighted terms: a layer's experts, or the parts of a split product.
-// Constants: WIDTH, TERMS, LONG (whether there are rows enough to want many small blocks).
+// Constants: WIDTH, TERMS, AFTER_EXPERTS (of a window, so that the pool may have computed some), TOGETHER (the streams of
+// a task), LONG (whether there are rows enough to want small blocks).
 #define BLOCK_THREADS (LONG ? 320 : 640)
 #define BLOCKS_PER_SM (LONG ? 2 : 1)
 #include "activations.h"
 #include "courier.h"
 
-// A thread takes some neighbouring values at once. The pool may have written those that it reads.
+// A thread takes some neighbouring values at once. It reads past the L1 cache, and what the pool may have written past all.
 #if GPU
 #define PIECE 4
 struct __align__(16) Piece { float values[PIECE]; };
-INLINE Piece piece_at(const float *at) {
-  float4 x = LONG ? *(const float4 *)at : __ldcv((const float4 *)at);
+INLINE Piece piece_at(const float *at, bool from_host) {
+  float4 x = from_host ? __ldcv((const float4 *)at) : latest(float4, at);
   return Piece{{x.x, x.y, x.z, x.w}};
 }
 #else
 #define PIECE 32
 typedef struct { float values[PIECE]; } Piece;
-#define piece_at(at) (*(const Piece *)(at))
+#define piece_at(at, from_host) (*(const Piece *)(at))
 #endif
 
 #define ROUNDS CEIL(WIDTH, PIECE * THREADS)
 #define MY_PIECES(round, at)                                                                          \
   UNROLL_SOME for (int round = 0, at = PIECE * THREAD; round < ROUNDS; round++, at += PIECE * THREADS) \
     if (WIDTH % (PIECE * THREADS) == 0 || at < WIDTH)
+#define STREAMS(s) UNROLL for (int s = 0; s < TOGETHER; s++)
 #define IN_PIECE(j) UNROLL for (int j = 0; j < PIECE; j++)
 
 // Stores one stream in the forms that `out` has room for. Only int8 blocks need a warp to own each 32 values.
 INLINE void publish_pieces(const Activations *out, int task, const Piece *x) {
   SHARED float whole[WIDTH];
 #if GPU
-  if (!out->blocks) {
+  if (TOGETHER > 1 || !out->blocks) {
     MY_PIECES(round, at) {
       struct __align__(8) Halves { u16 values[PIECE]; } halves;
       IN_PIECE(j) halves.values[j] = to_finite_half(x[round].values[j]);
@@ -40,50 +42,78 @@ INLINE void publish_pieces(const Activations *out, int task, const Piece *x) {
     return;
   }
 #endif
+  SYNC();
   MY_PIECES(round, at) *(Piece *)(whole + at) = x[round];
   SYNC();
   WARPS(group, WIDTH / 32) publish(out, 0, task * (WIDTH / 32) + group, whole + 32 * group + LANE);
 }
 
-// A task is one stream of one row. After experts, all but their outputs is known before it waits: see experts_up.cu.
+// Each stream's sum over the block. Four share their shuffles, and add in the same order as one.
+INLINE void add_up(float *x) {
+#if GPU && TOGETHER == 4
+  SHARED float of_warps[WARP][TOGETHER];
+  warp_sum4(x);
+  if (LANE == 0) STREAMS(s) of_warps[THREAD / WARP][s] = x[s];
+  SYNC();
+  STREAMS(s) x[s] = LANE < THREADS / WARP ? of_warps[LANE][s] : 0.0f;
+  warp_sum4(x);
+#else
+  STREAMS(s) x[s] = block_sum(x[s]);
+#endif
+}
+
+// A task is some streams of one row. After experts, all but their outputs is known before it waits: see experts_up.cu.
 KERNEL(add_and_norm, ResidualArgs) {
-  Courier *courier = LONG ? 0 : a->courier;
-  TASKS(task, a->window->rows * a->streams) {
+  TASKS(task, a->window->rows * a->streams / TOGETHER) {
     const Piece zeros = {{0}};
-    const float *terms[TERMS + 1];
-    int row = (u32)task / a->streams, first = (a->by_stream ? task : row) * TERMS;
-    float weights[TERMS + 1], squares[PIECE] = {0};
-    Piece x[ROUNDS], scales[ROUNDS];
-    MY_PIECES(round, at) scales[round] = a->norm ? *(const Piece *)(a->norm + (task - row * a->streams) * WIDTH + at) : zeros;
-    if (!courier) WAIT();
-    float gain = a->gains ? latest(float, a->gains + task) : a->gain;
-    MY_PIECES(round, at) x[round] = a->before ? piece_at(a->before + (i64)task * WIDTH + at) : zeros;
-    UNROLL for (int t = 0; t < TERMS; t++) weights[t] = 1.0f, terms[t] = a->terms + (i64)(first + t) * WIDTH;
-    if (a->weights) UNROLL for (int t = 0; t < TERMS; t++) weights[t] = latest(float, a->weights + first + t);
-    if (courier) {
-      UNROLL for (int t = 0; t < TERMS; t++)
-        if (latest(u8, a->from_pool + first + t)) terms[t] = a->pool_terms + (i64)(first + t) * WIDTH;
-      Visit *visit = courier->visits + latest(i64, &courier->visited) - 1;
-      i64 awaited = latest(i64, &courier->awaited);
+    int own = task * TOGETHER, row = (u32)own / a->streams, first = (a->by_stream ? own : row) * TERMS;
+    float weights[TERMS + 1], gains[TOGETHER], sums[TOGETHER], squares[TOGETHER][PIECE] = {{0}};
+    Piece x[TOGETHER][ROUNDS], scales[TOGETHER][ROUNDS];
+    u64 from_pool = 0;
+    STREAMS(s) {
+      gains[s] = a->gain;
+      MY_PIECES(round, at) x[s][round] = scales[s][round] = zeros;
+    }
+    UNROLL for (int t = 0; t < TERMS; t++) weights[t] = 1.0f;
+    if (a->norm) STREAMS(s) MY_PIECES(round, at)
+      scales[s][round] = *(const Piece *)(a->norm + (own + s - row * a->streams) * WIDTH + at);
+    if (!AFTER_EXPERTS) WAIT();
+    if (a->gains) STREAMS(s) gains[s] = latest(float, a->gains + own + s);
+    if (a->before) STREAMS(s) MY_PIECES(round, at) x[s][round] = piece_at(a->before + (i64)(own + s) * WIDTH + at, 0);
+    if ((LONG && a->weights) || AFTER_EXPERTS)
+      UNROLL for (int t = 0; t < TERMS; t++) weights[t] = latest(float, a->weights + first + t);
+    if (AFTER_EXPERTS) {
+      UNROLL for (int t = 0; t < TERMS; t++) from_pool |= (u64)latest(u8, a->from_pool + first + t) << t;
+      Visit *visit = a->courier->visits + latest(i64, &a->courier->visited) - 1;
+      i64 awaited = latest(i64, &a->courier->awaited);
       WAIT();
       if (task + THREAD == 0) visit->computed = clock_ns();
-      await_pool(courier, awaited);
+      await_pool(a->courier, awaited);
       if (task + THREAD == 0) visit->served = clock_ns();
     }
     MY_PIECES(round, at) {
-      Piece y = zeros;
+      Piece y = zeros, terms[TERMS + 1];
       UNROLL for (int t = 0; t < TERMS; t++) {
-        Piece term = piece_at(terms[t] + at);
-        IN_PIECE(j) y.values[j] = fmaf(weights[t], term.values[j], y.values[j]);
+        i64 place = (i64)(first + t) * WIDTH + at;
+        terms[t] = from_pool >> t & 1 ? piece_at(a->pool_terms + place, 1) : piece_at(a->terms + place, 0);
       }
-      IN_PIECE(j) x[round].values[j] = fmaf(gain, y.values[j], x[round].values[j]);
-      IN_PIECE(j) squares[j] = fmaf(x[round].values[j], x[round].values[j], squares[j]);
+      UNROLL for (int t = 0; t < TERMS; t++) IN_PIECE(j) y.values[j] = fmaf(weights[t], terms[t].values[j], y.values[j]);
+      STREAMS(s) IN_PIECE(j) {
+        float value = x[s][round].values[j] = fmaf(gains[s], y.values[j], x[s][round].values[j]);
+        squares[s][j] = fmaf(value, value, squares[s][j]);
+      }
     }
-    MY_PIECES(round, at) *(Piece *)(a->after + (i64)task * WIDTH + at) = x[round];
-    // In one order for any TERMS, so that a stage may end anywhere.
-    UNROLL for (int half = PIECE / 2; half; half /= 2) for (int j = 0; j < half; j++) squares[j] += squares[j + half];
-    float inverse = inverse_rms(block_sum(squares[0]), WIDTH, a->eps);
-    MY_PIECES(round, at) IN_PIECE(j) x[round].values[j] *= inverse * scales[round].values[j];
-    publish_pieces(&a->normed, task, x);
+    STREAMS(s) {
+      MY_PIECES(round, at) *(Piece *)(a->after + (i64)(own + s) * WIDTH + at) = x[s][round];
+      // In one order for any TERMS, so that a stage may end anywhere.
+      UNROLL for (int half = PIECE / 2; half; half /= 2) for (int j = 0; j < half; j++) squares[s][j] += squares[s][j + half];
+      sums[s] = squares[s][0];
+    }
+    add_up(sums);
+    STREAMS(s) {
+      float inverse = fast_inverse_root(sums[s] * (1.0f / WIDTH) + a->eps);
+      MY_PIECES(round, at) IN_PIECE(j) x[s][round].values[j] *= inverse * scales[s][round].values[j];
+      publish_pieces(&a->normed, own + s, x[s]);
+    }
   }
 }

@@ -53,8 +53,8 @@ INLINE void find_homes(const Layer *layer, const int *homeless, int count, i64 *
 // take different jobs where they can, since each then waits only for its own code to be fetched.
 KERNEL(route, RouteArgs) {
   SHARED int choices[CAPACITY * CHOICES], wanted[EXPERTS], best_rank[EXPERTS], first_pair[EXPERTS];
-  SHARED int misses[EXPERTS], ranked[EXPERTS], miss_count, hit_count, skip_count, disk_count, pair_count;
-  SHARED u16 turns[CAPACITY * CHOICES], hits[EXPERTS];
+  SHARED int misses[EXPERTS], ranked[EXPERTS], miss_count, hit_counts[2], skip_count, disk_count, pair_count;
+  SHARED u16 turns[CAPACITY * CHOICES], hits[2][EXPERTS];
   SHARED u64 slots[EXPERTS];
   SHARED i64 homes[EXPERTS];
   SHARED float weights[CAPACITY * CHOICES], priority[EXPERTS], shares[SHARES + 1];
@@ -76,15 +76,13 @@ KERNEL(route, RouteArgs) {
     if (IN_WARP(-1)) {
       int start = latest(int, a->victims_used);
       if (LANE == 0) queue.start = queue.used = start;
-      if (LANE == 0) miss_count = hit_count = skip_count = disk_count = 0, pair_count = HAS_SHARED * rows;
+      if (LANE == 0) miss_count = hit_counts[0] = hit_counts[1] = skip_count = disk_count = 0, pair_count = HAS_SHARED * rows;
       if (GPU) LANES(i, NEAR)
         queue.slots[i] = latest(u64, layer->table + MAX(0, queue.experts[i] = a->victims[start + i]));
     }
-    REHEARSE(live, rows <= WINDOW_ROWS) {
-      if (live) WAIT();
-      if (a->logits.values) WARPS(row, rows) choose(a, row, choices, weights);
-      else FEW(pair, rows * CHOICES) choices[pair] = a->choices[pair], weights[pair] = a->weights[pair];
-    }
+    WAIT();
+    if (a->logits.values) WARPS(row, rows) choose(a, row, choices, weights);
+    else FEW(pair, rows * CHOICES) choices[pair] = a->choices[pair], weights[pair] = a->weights[pair];
     SYNC();
     FEW(pair, rows * CHOICES) if (pair % CHOICES < USED) {
       turns[pair] = fetch_add(&wanted[choices[pair]], 1);
@@ -95,7 +93,7 @@ KERNEL(route, RouteArgs) {
       int way = served[e] = !wanted[e] ? UNUSED : slots[e] ? HIT : best_rank[e] < skip_from ? POOL : SKIPPED;
       if (way == UNUSED) continue;
       first_pair[e] = fetch_add(&pair_count, wanted[e]);
-      if (way == HIT) hits[fetch_add(&hit_count, 1)] = e;
+      if (way == HIT) hits[wanted[e] == 1][fetch_add(&hit_counts[wanted[e] == 1], 1)] = e;
       else if (way == SKIPPED) (void)fetch_add(&skip_count, 1);
       else misses[fetch_add(&miss_count, 1)] = e, (void)fetch_add(&disk_count, homes[e] < 0);
     }
@@ -103,7 +101,7 @@ KERNEL(route, RouteArgs) {
 
     // The link gets its share of the misses, those most worth keeping. What rounding leaves is owed to the next layer.
     // Only the pool can read the disk.
-    int linked = 0, pooled = 0;
+    int linked = 0, pooled = 0, hit_count = hit_counts[0] + hit_counts[1];
     if (miss_count) {
       int in_ram = miss_count - disk_count;
       float share = in_ram <= SHARES ? shares[in_ram] : shares[SHARES] * in_ram / SHARES;
@@ -130,9 +128,10 @@ KERNEL(route, RouteArgs) {
       }
     }
 
-    // Copies come first in the GPU's list, so that they start first.
+    // Copies come first in the GPU's list, so that they start first. Then come the jobs of several rows.
     if (IN_WARP(-1)) LANES(i, shared_jobs + hit_count) {
-      int first = i * SHARED_ROWS, e = i < shared_jobs ? 0 : hits[i - shared_jobs];
+      int first = i * SHARED_ROWS, hit = i - shared_jobs, alone = hit >= hit_counts[0];
+      int e = hit < 0 ? 0 : hits[alone][hit - alone * hit_counts[0]];
       a->gpu.jobs[linked + i] = i < shared_jobs ? job_of(a->shared_expert, 0, first, MIN(SHARED_ROWS, rows - first), 1)
                                                 : job_of(slots[e], 0, first_pair[e], wanted[e], 0);
     }

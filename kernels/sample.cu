@@ -12,11 +12,15 @@ INLINE u64 scramble(u64 x) {
   return x ^ x >> 31;
 }
 
-INLINE float gumbel(u64 seed, int position, int token) {
+INLINE float uniform_noise(u64 seed, int position, int token) {
   u64 bits = scramble(scramble(seed + 0x9e3779b97f4a7c15ull) ^ ((u64)position << 32 | (u32)token));
-  float uniform = ((float)(u32)(bits >> 32) + 0.5f) * 2.3283062e-10f;  // just under 2^-32, to stay below 1
-  return -logf(-log1pf(-uniform));
+  return ((float)(u32)(bits >> 32) + 0.5f) * 2.3283062e-10f;  // just under 2^-32, to stay below 1
 }
+
+INLINE float gumbel(float uniform) { return -logf(-log1pf(-uniform)); }
+
+// More than `gumbel`, from the exponent alone. Few tokens could win even with this, and only they need the logarithms.
+INLINE float above_gumbel(float uniform) { return (127 - (int)(float_bits(uniform) >> 23)) * 0.7f; }
 
 // Penalties count the drafts before a row as drawn. A slice's peak and mass let the second kernel skip most scores.
 KERNEL(score_tokens, SampleArgs) {
@@ -89,7 +93,9 @@ KERNEL(draw_token, SampleArgs) {
     if (how.temperature > 0) filter(&list, &how, peak);
     best = 0;
     CANDIDATES(token, score, list) {
-      u32 key = sortable(how.temperature > 0 ? score - peak + gumbel(how.seed, position, token) : score);
+      float uniform = uniform_noise(how.seed, position, token);
+      if (how.temperature > 0 && sortable(score - peak + above_gumbel(uniform)) < best) continue;
+      u32 key = sortable(how.temperature > 0 ? score - peak + gumbel(uniform) : score);
       if (key > best) best = key, from_end = vocab - token;
     } END_CANDIDATES
     u32 winner = block_max(best);

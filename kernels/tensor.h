@@ -7,6 +7,11 @@
 #include "activations.h"
 
 #ifndef HAS_MMA
+INLINE u32 transposed(u32 x) {
+  u32 low = __shfl_sync(~0u, x, 8 * IN_QUAD + QUAD / 2), high = __shfl_sync(~0u, x, 8 * IN_QUAD + 4 + QUAD / 2);
+  return permute(low, high, QUAD % 2 ? 0x7632 : 0x5410);
+}
+
 static __device__ __noinline__ float4 mma_by_shuffles(float4 c, uint4 a, u32 b0, u32 b1) {
   UNROLL for (int k = 0; k < 8; k++) {
     int owner = 4 * QUAD + k % 4, column = 8 * IN_QUAD + k % 4;

@@ -6,6 +6,7 @@ import torch
 from devices import CUDA, HERE, load_on, row_errors
 
 from strata_nb.model.draft import write_small_model
+from strata_nb.model.deltanet import delta_rule
 from strata_nb.ops.products import floats
 
 FIXTURES = HERE / "fixtures"
@@ -29,19 +30,38 @@ def linear_in_halves(x, weights, index=...):
     return x.half().float() @ floats(weights, index).half().float().reshape(-1, weights.shape[-1]).T
 
 
+def settling_near_ties(model, routing):
+    """The same, but a router whose logits are within 1% of their spread chooses as the engine did."""
+    chosen = {moe.router.name: torch.from_numpy(each).long() for moe, each in zip(model.moes, routing, strict=False)}
+
+    def linear(x, weights, index=...):
+        out = linear_in_halves(x, weights, index)
+        if (experts := chosen.get(weights.name)) is not None:
+            out[-len(experts) :].scatter_add_(1, experts, 0.01 * out.std().expand(experts.shape))
+        return out
+
+    return linear
+
+
 @pytest.mark.parametrize("name", ["qwen35moe", "qwen4exp-fused"])
 @pytest.mark.parametrize("device", ["emulated", CUDA])
 def test_a_long_chunk_matches_the_reference_in_half_precision(device, name, monkeypatch):
     """The fixtures are unquantised, so the engine would not read them this way by itself. Against transformers in
     float32, the rounding alone changes one of qwen35moe's experts, and with it every later row by 2.5%."""
     tokens = np.load(FIXTURES / f"{name.split('-')[0]}.npz")["tokens"][:66]
-    for module in ("attention", "deltanet", "moe", "ngrams", "residual"):
+    for module in ("attention", "deltanet", "ngrams", "residual"):
         monkeypatch.setattr(f"strata_nb.model.{module}.linear", linear_in_halves)
+    monkeypatch.setattr(
+        "strata_nb.model.deltanet.delta_rule", lambda *x: delta_rule(*(each.half().float() for each in x[:3]), *x[3:])
+    )
     with load_on(device, FIXTURES / f"{name}.gguf", context=128, expert_cache=9) as engine:
+        engine.observers.append((reports := []).append)
         engine._windows.write(0, 0, tokens)
         engine._windows.fit(0, 66, rows=66)
-        errors = row_errors(engine._windows.logits(0, 66), engine.model.reference(tokens))
-    assert errors.median() < 0.003 and errors.quantile(0.9) < 0.01
+        logits = engine._windows.logits(0, 66)
+        monkeypatch.setattr("strata_nb.model.moe.linear", settling_near_ties(engine.model, reports[0].routing.experts))
+        errors = row_errors(logits, engine.model.reference(tokens))
+    assert errors.median() < 0.003 and errors.max() < 0.01
 
 
 @pytest.fixture(scope="module")

@@ -83,7 +83,8 @@ def _all_widths(known: dict[int, float], texts: int) -> np.ndarray:
 
     return np.array([guess(width) for width in range(1, WINDOW_ROWS + 1)])
 
-# %% ../../nbs/decode/07_drafters.ipynb #4066b189
+# %% ../../nbs/decode/07_drafters.ipynb #4b479e2e
+_UNTRIED = 0.97  # a little hope, so that a cut that comes close is tried
 _IF_HELD = 1.45  # the time of a cut window whose guess holds, against one that fails, until that is measured
 
 
@@ -133,18 +134,19 @@ class Pacer:
     def _rates(self, drafter: str, texts: int, most: int) -> dict[tuple[int, int], float]:
         """Tokens a second, for each pair of a width and a cut that may be chosen."""
         with_steps, now, tokens = drafter == "mtp", self.windows, self._counts_for(drafter).tokens()
+        failed, held = (self.costs[end, with_steps].seconds(now) for end in ("failed", "held"))
         known = self.costs[texts, with_steps].seconds(now) or self.costs[texts, not with_steps].seconds(now)
+        known = known or {first: seconds for (first, _), seconds in failed.items() if texts == 1}
         seconds = _all_widths(known or {1: 1.0}, texts) + self._stalls[0] / self._stalls[1] * texts * np.arange(
             1, WINDOW_ROWS + 1
         )
         widths = [min(self.width, most)] if self.width else range(1, most + 1)
         whole, cut = {(width, 0): tokens[width - 1] / seconds[width - 1] for width in widths}, {}
         if self.parts != 1 and texts == 1 and (known or self.parts):
-            failed, held = (self.costs[end, with_steps].seconds(now) for end in ("failed", "held"))
             for first in (width for width in widths if 1 < width < most and (self.width or 2 * width <= WINDOW_ROWS)):
                 chance = tokens[first] - tokens[first - 1]
                 for width in {min(2 * first + more, most) for more in range(1 if self.width else 2)}:
-                    if_failed = failed.get((first, width), seconds[first - 1])
+                    if_failed = failed.get((first, width), _UNTRIED * seconds[first - 1])
                     expected = if_failed + chance * (held.get((first, width), _IF_HELD * if_failed) - if_failed)
                     cut[width, first] = tokens[width - 1] / expected
         return cut if cut and self.parts == 2 else whole | cut

@@ -68,7 +68,11 @@ def run_experts(
     constants |= {"WIDTH": args["hidden"].width, "CHOICES": out.shape[1]}
     constants["ROWS"] = min(constants["ROWS"], max(1, _STAGED_COLUMNS // max(x.width, constants["WIDTH"])))
     program.launch("experts_up.cu:experts_up", max(1, blocks - 1), constants, args, ups)  # the planner has a block too
-    program.launch("experts_down.cu:experts_down", blocks, constants, args, downs)
+    args = args | {
+        "rehearsing": blocks // 4,
+        "scratch_bytes": size * 2 // 5 // 16 * 16,
+    }  # five small blocks for two large ones
+    program.launch("experts_down.cu:experts_down", blocks * 5 // 2, constants, args, downs)
 
 # %% ../../nbs/experts/04_jobs.ipynb #18dae3a6
 class Rates(NamedTuple):

@@ -5,13 +5,16 @@
 # %% auto #0
 __all__ = ['delta_rule', 'causal_conv', 'DeltaNet']
 
-# %% ../../nbs/model/03_deltanet.ipynb #e2ddceb8
+# %% ../../nbs/model/03_deltanet.ipynb #ffa04217
+import math
+
 import torch
 import torch.nn.functional as F
 
 from .config import Config, Weights
 from .residual import Terms, rms_norm
 from ..ops.device import WINDOW_ROWS, Program
+from ..ops.memory import Need
 from ..ops.products import Activations, activations, floats, linear, project, vector
 from ..weights.gguf import Tensor
 
@@ -34,6 +37,9 @@ def causal_conv(x: torch.Tensor, taps: Tensor, dilation: int = 1) -> torch.Tenso
     kernel = floats(taps).to(x.device).view(x.shape[1], -1)
     padded = F.pad(x, (0, 0, (kernel.shape[1] - 1) * dilation, 0))
     return torch.stack([padded[tap * dilation :][: len(x)] * weight for tap, weight in enumerate(kernel.T)]).sum(0)
+
+
+_COUPLINGS = 1152  # bytes for 16 rows of a head: see deltanet_scan.cu
 
 
 class DeltaNet:
@@ -80,17 +86,14 @@ class DeltaNet:
         }  # fmt: skip
         constants, all_heads = {"DIM": self.dim, "TAPS": self.taps}, 2 * self.key_heads + self.heads
         if program.is_long:
-            args["mixed"] = program.workspace("wide", all_heads, self.dim)
+            couplings = Need(fixed=_COUPLINGS * self.heads, per_row=_COUPLINGS // 16 * self.heads, when="rows")
+            args["mixed"] = program.workspace("wide", all_heads, self.dim, dtype=torch.float16)
             args["outputs"] = program.workspace("side", self.heads, self.dim)
-            args["rates"] = program.workspace("rates", self.heads, 2)
+            args["couplings"] = device.stretching("couplings", couplings)
             program.launch("deltanet_long.cu:long_convolve", program.rows * all_heads, constants, args)
-            program.launch("deltanet_long.cu:long_scan", self.heads * self.dim // 16, constants, args)
+            program.launch("deltanet_scan.cu:long_couple", program.rows, constants, args)
+            program.launch("deltanet_scan.cu:long_scan", math.ceil(self.heads * self.dim / 64), constants, args)
             program.launch("deltanet_long.cu:long_finish", program.rows, constants, args)
         else:
-            tasks, read = (
-                self.heads * min(program.rows, device.batch),
-                [args["conv"], args["state"][0], args["history"][0]],
-            )
-            launch = program.launch("deltanet.cu:deltanet", tasks, constants, args)
-            launch.reads = [(each.data_ptr(), each.nbytes) for each in read]
+            program.launch("deltanet.cu:deltanet", self.heads * min(program.rows, device.batch), constants, args)
         return Terms(project(program, out, [self.out], split=True)[0].values)

@@ -60,7 +60,10 @@ class Residual:
         args: dict[str, Any] = {"before": before, "after": self.state, "norm": vector(program.device, norm)}
         args |= {"normed": normed, "window": program.window, "eps": self.config.eps, "streams": streams, **pending}
         constants = {"WIDTH": hidden, "TERMS": terms, "LONG": int(program.is_long)}
-        program.launch("residual.cu:add_and_norm", program.rows * streams, constants, args)
+        constants["AFTER_EXPERTS"] = after_experts = int(pending.get("courier") is not None)
+        # The pool's outputs come over the link, so one block reads them for all four streams.
+        constants["TOGETHER"] = together = 4 if after_experts and streams == 4 and normed.halves is not None else 1
+        program.launch("residual.cu:add_and_norm", program.rows * streams // together, constants, args)
         return normed
 
 # %% ../../nbs/model/01_residual.ipynb #5eb3471d
@@ -139,6 +142,5 @@ class HyperConnection:
             up, at_once = tiling(self.up, upload(program.device, self.up)), program.rows_at_once(in_halves=in_halves)
             kernel = "mix_tensor.cu:tensor_mix" if in_halves else "mix.cu:mix"
             tasks = math.ceil(program.rows / at_once) * (hidden // 32 + in_halves)
-            launch = program.launch(kernel, tasks, constants | {"ROWS": at_once}, args | {"up": up}, [self.up.format])
-            launch.reads = [(up.address, up.nbytes)]
+            program.launch(kernel, tasks, constants | {"ROWS": at_once}, args | {"up": up}, [self.up.format])
         return x, gains

@@ -56,7 +56,6 @@ class Launch:
     formats: Sequence[Format] = ()
     signals: int | None = None
     awaits: int | None = None
-    reads: Sequence[tuple[int, int]] = ()  # the addresses and sizes of its weights
 
     def struct(self) -> Any:
         return ffi.new(f"{KERNEL_ARGS[self.kernel]} *", to_c(self.args))

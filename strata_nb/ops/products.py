@@ -88,7 +88,7 @@ def activations(
         "halves": ((width,), torch.float16),
     }
     forms, device = {}, program.device
-    for index, form in enumerate(long_forms if program.is_long else ("values", "halves" if in_halves else "blocks")):
+    for index, form in enumerate(long_forms if program.is_long else ["halves"] if in_halves else ["values", "blocks"]):
         key, (shape, dtype) = (name, form) if index else name, shapes[form]
         forms[form] = (
             device.mapped(key, device.capacity, *row_shape, *shape, dtype=dtype)
@@ -198,10 +198,10 @@ def project(
         args["ways"] = min(warps, math.ceil(segments / splits)) if device.is_gpu else 1
         if head:
             args |= {"first_row": program.field("head_first"), "outputs": program.field("vocab")}
+        args["rehearsing"] = device.resident_blocks // 4
         args["in_rounds"], at_once = segments > splits * warps, program.rows_at_once(most, in_halves)
         kernel = "matmul_tensor.cu:tensor_matmul" if in_halves else "matmul.cu:matmul"
-        launch = program.launch(kernel, tiles * splits * math.ceil(most / at_once), {"ROWS": at_once}, args, formats)
-        launch.reads = [(matrix.address, matrix.nbytes) for matrix in matrices]
+        program.launch(kernel, tiles * splits * math.ceil(most / at_once), {"ROWS": at_once}, args, formats)
     parts = out.split([matrix.tiles * TILE_ROWS for matrix in matrices], dim=-1)
     return [Columns(part, out.shape[-1]) for part in parts]
 

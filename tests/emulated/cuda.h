@@ -22,6 +22,7 @@ template <class T> T max(T x, T y) { return x < y ? y : x; }
 #define __noinline__ __attribute__((noinline))
 #define __expf expf
 #define __popc __builtin_popcount
+static float rsqrtf(float x) { return 1 / sqrtf(x); }
 static float __fdividef(float x, float y) { return x / y; }
 
 struct __align__(8) uint2 { unsigned x, y; };

@@ -45,6 +45,16 @@ INLINE void load_fragment(const uint4 *rows, u32 *out) {
   for (int i = 0; i < 4; i++) out[i] = ((const u32 *)(rows + 8 * i + threadIdx.x % 32 / 4))[threadIdx.x % 4];
 }
 
+static __attribute__((noinline)) u32 transposed(u32 x) {
+  static u16 matrix[8][8];
+  int row = threadIdx.x % 32 / 4, pair = threadIdx.x % 4 * 2;
+  matrix[row][pair] = x, matrix[row][pair + 1] = x >> 16;
+  __syncwarp();
+  x = matrix[pair][row] | (u32)matrix[pair + 1][row] << 16;
+  __syncwarp();
+  return x;
+}
+
 static __attribute__((noinline)) void mma_bytes(int *c, u32 a0, u32 a1, int b0) {
   static u32 a[16][4], b[8][4];
   int group = threadIdx.x % 32 / 4, own = threadIdx.x % 4;
