@@ -56,12 +56,27 @@ INLINE void multiply_few(int type, Tile tile, int first, int end, Inputs x, Sums
 #include "dot_patches.h"
 #endif
 
-// Most experts have one row, even in a wide window.
-INLINE void multiply_run(int type, Tile tile, int first, int end, Inputs x, Sums out) {
+// Most experts have one row, even in a wide window. That gets a loop of its own where it pays for the compiler's time.
+INLINE void multiply_any(int type, Tile tile, int first, int end, Inputs x, Sums out) {
 #if SIMD_ROWS == 8
-  if (x.count >= 4 && code_bits(type) < 8) return multiply_in_patches(type, tile, first, end, x, out);
+  if (ROWS > 1 && x.count >= 4 && code_bits(type) < 8) return multiply_in_patches(type, tile, first, end, x, out);
 #endif
   Inputs one = {x.first, x.offsets, x.stride, 1};
-  if (x.count == 1 && SIMD_ROWS > 4) multiply_few(type, tile, first, end, one, out);
+  int pays = SIMD_ROWS > 4 && !is_float(type);
+  if (ROWS == 1 || (x.count == 1 && pays)) multiply_few(type, tile, first, end, one, out);
   else multiply_few(type, tile, first, end, x, out);
+}
+
+// A function for each format, since one for all takes the compiler twice as long.
+#define TYPE(name) \
+  static NOT_INLINE void multiply_##name(Tile tile, int first, int end, const Inputs *x, Sums out) { \
+    multiply_any(name, tile, first, end, *x, out); \
+  }
+TYPES
+#undef TYPE
+
+INLINE void multiply_run(int type, Tile tile, int first, int end, Inputs x, Sums out) {
+#define TYPE(name) if (type == name) multiply_##name(tile, first, end, &x, out);
+  TYPES
+#undef TYPE
 }
