@@ -23,21 +23,26 @@ INLINE Packed vector_of(int type, const u8 *block, int vector) {
 // Each group asks for its share of the bytes ahead. A burst of requests would fill the core's queue, and stop the
 // arithmetic until the first had come.
 INLINE void fetch_ahead(int type, const u8 *block, int vector, int g) {
-  const int groups = block_values(type) / 32, lines = CEIL(block_bytes(type), 2 * VECTORS_A_TILE);
-  UNROLL for (int line = g * lines / groups; line < (g + 1) * lines / groups; line++)
-    __builtin_prefetch(block + 32 * block_bytes(type) + PREFETCH_BYTES + 64 * (vector * lines + line));
+  const int groups = block_values(type) / 32, share = 32 * block_bytes(type) / groups / VECTORS_A_TILE;
+  const u8 *ahead = block + 32 * block_bytes(type) + PREFETCH_BYTES + (vector * groups + g) * share;
+  UNROLL for (int at = 0; at < share; at += 64) __builtin_prefetch(ahead + at);
 }
 
-INLINE void add_vector(int type, const u8 *block, int vector, Inputs x, real *sums) {
-  Packed packed = vector_of(type, block, vector);
+INLINE void add_to_rows(int type, Packed packed, int g, Inputs x, real *sums) {
+  if (is_float(type)) return add_block(type, packed, x, sums);
+  if (!ONE_ROW(x)) FORGET(packed.words);  // or what two groups share would take registers from the loop over rows
+  Group weights = unpack(type, packed, g);
+  EACH_ROW(r, x.count) SUM(sums, r) = add_group(SUM(sums, r), &weights, (const Int8Block *)input_row(x, r) + g);
+}
+
+// Eight groups of a 2-bit or 3-bit i-quant are more code than a core keeps decoded, so theirs stay a loop.
+INLINE void add_vector(int type, const u8 *block, int v, Inputs x, real *sums) {
+  Packed packed = vector_of(type, block, v);
   FORGET(x.first);  // or the inputs that the vectors share would first be copied to the stack
-  EIGHT(g) if (g < block_values(type) / 32) {
-    fetch_ahead(type, block, vector, g);
-    if (is_float(type)) return add_block(type, packed, x, sums);
-    if (!ONE_ROW(x)) FORGET(packed.words);  // or what two groups share would take registers from the loop over rows
-    Group weights = unpack(type, packed, g);
-    EACH_ROW(r, x.count) SUM(sums, r) = add_group(SUM(sums, r), &weights, (const Int8Block *)input_row(x, r) + g);
-  }
+  if (codebook_entries(type) && type != IQ1_S && type != IQ1_M)
+    UNROLL_NONE for (int g = 0; g < 8; g++) fetch_ahead(type, block, v, g), add_to_rows(type, packed, g, x, sums);
+  else
+    EIGHT(g) if (32 * g < block_values(type)) fetch_ahead(type, block, v, g), add_to_rows(type, packed, g, x, sums);
 }
 
 INLINE void multiply_few(int type, Tile tile, int first, int end, Inputs x, Sums out) {
