@@ -7,7 +7,7 @@
 #define AND_WAIT
 // How far to read ahead, beyond one block: a vector touches all of its block at once. Hosts with AVX-512 tend to have
 // their RAM further away.
-#define PREFETCH_BYTES (SIMD_ROWS == 16 ? 2048 : 768)
+#define PREFETCH_BYTES (SIMD_ROWS == 16 ? 3072 : 768)
 #define VECTORS_A_TILE (32 / SIMD_ROWS)
 #define EACH_VECTOR(v) for (int v = 0; v < VECTORS_A_TILE; v++)
 #define ONE_ROW(x) __builtin_constant_p((x).count)

@@ -34,11 +34,13 @@ INLINE int scale_comes_last(int type) { return type == Q3_K || type == Q6_K; }
 #define FOUR(i) UNROLL for (int i = 0; i < 4; i++)
 #define BOTH(part) UNROLL for (int part = 0; part < 2; part++)
 
+#ifndef OWN_SPREADS
 // Puts the low four bits of x into four bytes, each at the given bit.
 INLINE word spread(word x, int bit) { return (x & 15) * (0x00204081u << bit) & 0x01010101u << bit; }
 
 // Puts the four pairs of bits of a byte into four bytes.
 INLINE word spread_pairs(word x) { return x |= x << 12, (x | x << 6) & 0x03030303; }
+#endif
 
 // The i-quants have a word of signs for 32 weights. rows.h has put that of weight w of octet o at bit 4w + o.
 // Some formats keep other things in the top four bits, since an octet's last sign is the parity of the rest.

@@ -11,6 +11,9 @@ INLINE void look_up_nibbles(word x, u32 t0, u32 t1, u32 t2, u32 t3, word *low, w
 INLINE word bytes_from(word x, u32 starts) {
   return (word)_mm512_multishift_epi64_epi8(_mm512_set1_epi64(starts * 0x100000001 + 0x2020202000000000), (__m512i)x);
 }
+#define OWN_SPREADS
+INLINE word spread(word x, int bit) { return bytes_from(x << bit, 0x03020100) & 0x01010101u << bit; }
+INLINE word spread_pairs(word x) { return bytes_from(x, 0x06040200) & 0x03030303; }
 INLINE word in_nibble_order(word signs) {
   return (bytes_from(signs, 0x0c080400) & 0x0f0f0f0f) | (bytes_from(signs, 0x1814100c) & 0xf0f0f0f0);
 }
@@ -20,13 +23,15 @@ INLINE word in_nibble_order(word signs) {
 #define OWN_CODEBOOKS
 #define CODEBOOKS_IN_PLANES
 INLINE __m512i look_up_plane(const word *plane, int entries, word low, word high) {
-  __m512i found[8], at = (__m512i)low;
-  UNROLL for (int i = 0; i < entries / 128; i++) {
-    found[i] = _mm512_permutexvar_epi8(at, (__m512i)plane[2 * i]);
-    found[i] = _mm512_mask_permutexvar_epi8(found[i], bytes_with(low, 6), at, (__m512i)plane[2 * i + 1]);
+  __m512i found[4], at = (__m512i)low;
+  __mmask64 quarters[4] = {0, bytes_with(low, 6), bytes_with(low, 7)};
+  quarters[3] = _kand_mask64(quarters[1], quarters[2]);
+  UNROLL for (int i = 0; i < entries / 64; i++) {
+    if (i % 4 == 0) found[i / 4] = _mm512_permutexvar_epi8(at, (__m512i)plane[i]);
+    else found[i / 4] = _mm512_mask_permutexvar_epi8(found[i / 4], quarters[i % 4], at, (__m512i)plane[i]);
   }
-  UNROLL for (int bit = 7; bit < 10; bit++) UNROLL for (int i = 0; i < entries >> (bit + 1); i++)
-    found[i] = _mm512_mask_blend_epi8(bytes_with(bit < 8 ? low : high, bit % 8), found[2 * i], found[2 * i + 1]);
+  UNROLL for (int bit = 0; bit < 2; bit++) UNROLL for (int i = 0; i < entries >> (9 + bit); i++)
+    found[i] = _mm512_mask_blend_epi8(bytes_with(high, bit), found[2 * i], found[2 * i + 1]);
   return found[0];
 }
 
