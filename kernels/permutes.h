@@ -21,7 +21,11 @@ INLINE word in_nibble_order(word signs) {
 // One permute looks 64 numbers up in 64 bytes, where a gather takes far longer for 16. So the codebook has two bytes
 // an entry, in two planes, and then the sizes that a 3-bit format's levels stand for.
 #define OWN_CODEBOOKS
-#define CODEBOOKS_IN_PLANES
+#ifdef __SSE4A__  // only AMD's have it, and their gathers are slower still
+#define MOST_IN_PLANES 1024
+#else
+#define MOST_IN_PLANES 512
+#endif
 INLINE __m512i look_up_plane(const word *plane, int entries, word low, word high) {
   __m512i found[4], at = (__m512i)low;
   __mmask64 quarters[4] = {0, bytes_with(low, 6), bytes_with(low, 7)};
@@ -37,6 +41,11 @@ INLINE __m512i look_up_plane(const word *plane, int entries, word low, word high
 
 // The planes give all four of a word's entries, and the compiler shares that work among the four calls.
 INLINE word entry_of(const u32 *table, int entries, int of_sizes, const word *low, word high, int i) {
+  if (entries > MOST_IN_PLANES) {
+    __m512i at = (__m512i)((word)_mm512_set4_epi32(0x0c0c, 0x0808, 0x0404, 0) + (0x80800000 + 0x101 * i));
+    __m512i number = _mm512_shuffle_epi8((__m512i)*low, at);
+    return gather(table, (word)_mm512_mask_shuffle_epi8(number, 0x2222222222222222, (__m512i)high, at));
+  }
   const word *planes = (const word *)table;
   word first = (word)look_up_plane(planes, entries, *low, high);
   word second = (word)look_up_plane(planes + entries / 64, entries, *low, high);
