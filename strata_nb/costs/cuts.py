@@ -95,7 +95,7 @@ def _expert_seconds(constants: Constants, card: Card, pool_gbs: float, pack: Pac
     cached, shares = (each.ravel() for each in np.meshgrid(_CACHED, _SHARES))
     needed = parts.distinct_experts(pack, rows)
     misses = needed * parts.miss_rate(constants, cached, rows, shares)
-    hits = parts.read_seconds(constants, card, (needed - misses) * pack.expert_bytes)
+    hits = parts.read_seconds(constants, card, needed * pack.expert_bytes)
     wait = parts.layer_wait(constants, card, pool_gbs, pack, misses, shares, False, hits)
     return (hits + wait.link + wait.pool).reshape(len(_SHARES), -1).min(0)
 

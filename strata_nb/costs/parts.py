@@ -110,7 +110,7 @@ def layer_wait(
     misses: np.ndarray,
     shares: np.ndarray,
     rounds_down: bool,
-    hit_seconds: np.ndarray,
+    card_seconds: float = 0,
 ) -> Wait:
     mean = np.maximum(misses, 1e-12)[:, None]
     chance, wanted = np.exp(_MISSES * np.log(mean) - mean - _LOG_FACTORIAL), shares[:, None] * _MISSES
@@ -120,8 +120,8 @@ def layer_wait(
     link = linked * pack.expert_bytes / (card.link_gbs * 1e9 * constants.link_efficiency)
     pool = (_MISSES - linked) * pack.expert_bytes / (pool_gbs * 1e9 * constants.pool_efficiency)
     pool += (linked < _MISSES) * constants.pool_us * 1e-6
-    gpu = np.maximum(link, hit_seconds[:, None])
-    parts = gpu - hit_seconds[:, None], (pool - gpu).clip(0), linked
+    gpu = np.maximum(link, card_seconds)
+    parts = gpu - card_seconds, (pool - gpu).clip(0), linked
     return Wait(*((weight * part).sum((0, 2)) for part in parts))
 
 # %% ../../nbs/costs/01_parts.ipynb #f7d846e9

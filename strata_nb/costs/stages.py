@@ -119,17 +119,17 @@ def _time_stage(
     if case.hit_rate is not None:
         missed = np.full_like(missed, 1 - case.hit_rate)
     elif case.rounds_down and case.engine != "strata":  # less crosses the link than the share says, so less is admitted
-        linked = parts.layer_wait(constants, card, pool_gbs, pack, needed * missed, shares, True, 0 * shares).linked
+        linked = parts.layer_wait(constants, card, pool_gbs, pack, needed * missed, shares, True).linked
         missed = parts.miss_rate(constants, cached, rows, linked / np.maximum(needed * missed, 1e-9))
-    hits = parts.read_seconds(constants, card, needed * (1 - missed) * pack.expert_bytes)
+    hits = parts.read_seconds(constants, card, needed * pack.expert_bytes)
     rounds_down = case.rounds_down or case.engine == "strata"
     wait = parts.layer_wait(constants, card, pool_gbs, pack, needed * missed, shares, rounds_down, hits)
-    best = int((hits + wait.link + wait.pool).argmin())
+    best = int((wait.link + wait.pool).argmin())
     at = best if case.pcie_frac is None else -1
     attention = case.prompt * constants.depth_us * 1e-9 * layers / pack.layers
     seconds = {
         "dense": parts.chain_seconds(constants, card, layers, stage.dense_bytes, rows) + attention,
-        "hits": layers * hits.item(at),
+        "hits": layers * hits,
         "link": layers * wait.link.item(at),
         "waiting": layers * wait.pool.item(at),
     }

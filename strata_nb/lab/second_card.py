@@ -21,11 +21,12 @@ from .fit import Measurement, fit, strata_reports
 from .predict import Prediction, predict
 from .ratios import ratio_bars
 
-# %% ../../nbs/lab/26_second_card.ipynb #08cb6837
-_V100 = {"card": "2x V100 DDR3", "prompt": 4300, "spec": 4}
-_XXS = _V100 | {"pack": "IQ3_XXS", "context": 262144, "spec_min_p": 0.7}
+# %% ../../nbs/lab/26_second_card.ipynb #ef19364c
+_V100 = {"card": "2x V100 DDR3", "prompt": 4300, "spec": 4, "pcie_frac": 0.33}
+_XXS = _V100 | {"pack": "IQ3_XXS", "context": 262144, "spec_min_p": 0.7, "vram": f"{32768 - (2000 - 700)}MiB"}
 _UD = _V100 | {"pack": "UD-IQ4_XS", "context": 131072, "spec_min_p": 0.5}
 _MI50 = {"card": "2x MI50", "pack": "IQ3_XXS", "context": 131072, "prompt": 1647, "spec": 3, "spec_min_p": 0.9}
+_MI50 |= {"vram": f"{16384 - (1024 - 700)}MiB"}
 _ALONE, _SPLIT, _PIPELINED = {"cards": 1}, {"layer_split": [24]}, {"pipeline_windows": 2}
 
 # The setup, the settings before and after, and the ratio of the published speeds.
