@@ -1,9 +1,12 @@
 """The dashboard's logic, with no browser, and the scripts that measure the lab on a GPU."""
 
 import base64
+import gc
 import json
 import runpy
 import threading
+import time
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -145,6 +148,30 @@ def test_a_second_dashboard_replaces_the_first(engine, panel):
     assert len(engine.observers) == 1 and panel.comm is None
     second.close()
     assert not engine.observers
+
+
+def collected(reference):
+    """Whether it goes, given time for the panel's own thread to come by."""
+    deadline = time.monotonic() + 30
+    while reference() is not None and time.monotonic() < deadline:
+        gc.collect()
+        time.sleep(0.05)
+    return reference() is None
+
+
+def test_only_the_newest_dashboard_keeps_its_engine_and_only_until_that_is_closed(model):
+    def run_the_cell():
+        engine = strata.load(model, device="cpu", context=512, pool_workers=1, spec=1)
+        return strata.dashboard(engine, max_tokens=5), weakref.ref(engine)
+
+    first, old = run_the_cell()
+    gc.collect()
+    first.start()
+    assert len(first.wait().tokens) == 5
+    second, new = run_the_cell()
+    assert collected(old) and first._closed.wait(30) and new().is_open
+    new().close()
+    assert collected(new) and second._closed.wait(30)
 
 
 def test_bad_arguments_are_named(engine):

@@ -8,7 +8,9 @@ __all__ = ['REFRESH_SECONDS', 'Run', 'prompt_for', 'limits_for', 'in_force', 'sp
 # %% ../../nbs/lab/34_dashboard.ipynb #4a1beadf
 import html
 import threading
+import weakref
 from collections import deque
+from contextlib import suppress
 from typing import Any
 
 import ipywidgets as widgets
@@ -34,19 +36,21 @@ class Run(threading.Thread):
 
     def __init__(self, engine: Engine, prompt: Any, options: dict[str, Any]):
         super().__init__(name="strata_nb generation", daemon=True)
-        self._stream = engine.stream(prompt, **options)
+        self._stream: Any = engine.stream(prompt, **options)
         self.reply: Reply = self._stream.reply
         self.error = ""
         self.start()
 
     def stop(self) -> None:
-        self._stream.close()
+        if stream := self._stream:
+            stream.close()
 
     def run(self) -> None:
         try:
             deque(self._stream, maxlen=0)
         except Exception as error:  # a policy from a cell can raise anything, and no cell is waiting to show it
             self.error = explain(error)
+        self._stream = None  # it holds the engine
 
 
 def prompt_for(engine: Engine, text: str) -> Any:
@@ -98,7 +102,9 @@ class Dashboard(widgets.VBox):
     """`reply` is the latest reply. `start`, `stop` and `close` can be called from a cell too."""
 
     def __init__(self, engine: Engine, prompt: str | None, options: dict[str, Any]):
-        self.engine, self._options, self._pack = engine, options, pack_of(engine)
+        self.engine: Engine = weakref.proxy(engine)
+        self._kept: Engine | None = engine
+        self._options, self._pack = options, pack_of(engine)
         self._experts = engine.store.count
         self._run: Run | None = None
         self._lock, self._closed, self._error = threading.RLock(), threading.Event(), ""
@@ -106,7 +112,7 @@ class Dashboard(widgets.VBox):
         wants_cache = not engine.device.is_gpu and engine.settings.expert_cache == AUTO
         engine.tune(**{"expert_cache": min(engine.plan.slots, engine.store.count // 4)} if wants_cache else {})
         super().__init__(self._build(prompt))
-        self.monitor = Monitor(engine)
+        self.monitor = Monitor(self.engine)
         self.refresh()
         threading.Thread(target=self._keep_fresh, name="strata_nb dashboard", daemon=True).start()
 
@@ -178,8 +184,13 @@ class Dashboard(widgets.VBox):
             self.controls.show(self.engine.settings, in_force(self.engine, self.monitor))
 
     def _keep_fresh(self) -> None:
-        while not self._closed.wait(REFRESH_SECONDS):
-            self.refresh()
+        with suppress(ReferenceError):  # the engine is gone
+            while not self._closed.wait(REFRESH_SECONDS):
+                self.refresh()
+                if not self.engine.is_open:
+                    self._kept = None
+        if not self._closed.is_set():
+            self.close()
 
     def refresh(self, predict_again: bool = False) -> None:
         """Show what has happened. A widget sends nothing unless its value changes."""
@@ -225,15 +236,15 @@ class Dashboard(widgets.VBox):
         """Stop the reply, stop watching, and let go of the engine, which stays open."""
         if hasattr(self, "monitor") and not self._closed.is_set():
             self._closed.set()
-            self.stop()
-            self.monitor.close()
+            with suppress(ReferenceError):
+                self.stop()
+                self.monitor.close()
             _close_children(self)
-            if _OPEN.get(self.engine) is self:
-                del _OPEN[self.engine]
+            self._kept = None
         super().close()
 
-# %% ../../nbs/lab/34_dashboard.ipynb #406744ed
-_OPEN: dict[Engine, Dashboard] = {}
+# %% ../../nbs/lab/34_dashboard.ipynb #d36700c1
+_OPEN = weakref.WeakKeyDictionary[Engine, Dashboard]()
 
 
 def _stock_prompt(engine: Engine) -> str:
@@ -260,5 +271,7 @@ def dashboard(engine: Engine | None = None, prompt: str | None = None, **options
     engine.stream(prompt_for(engine, _stock_prompt(engine)), **options)  # checks the options, and runs nothing
     if engine in _OPEN:
         _OPEN[engine].close()
+    for older in _OPEN.values():
+        older._kept = None
     _OPEN[engine] = Dashboard(engine, prompt, options)
     return _OPEN[engine]
