@@ -100,6 +100,14 @@ def test_inspect_gives_the_plan_that_load_makes(small):
     )
 
 
+def test_inspect_refuses_torchrun(unread, monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(strata.SettingError, match="without torchrun"):
+        strata.inspect("pocket", device="cpu")
+    assert strata.inspect("pocket", device="cpu", layer_split="off").plans
+
+
 def test_inspect_from_the_command_line(unread, capsys):
     main(["inspect", "pocket", "--device", "cpu", "--mtp", "OFF"])
     shown = capsys.readouterr().out

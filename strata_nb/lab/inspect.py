@@ -12,9 +12,10 @@ from dataclasses import dataclass, field
 
 from ..costs.machines import CARDS, PACKS, Pack, known_name
 from ..engine.plan import Plan, gib
+from ..engine.ranks import under_torchrun
 from ..engine.settings import AUTO, Settings
 from ..engine.split import Split
-from ..errors import BudgetError, StrataError
+from ..errors import BudgetError, SettingError, StrataError
 from ..files import AnyPath
 from .figures import html_table
 from .predict import Prediction, predict
@@ -90,6 +91,10 @@ def _speed(split: Split, pack: Pack, settings: Settings) -> tuple[Prediction | N
 def inspect(source: AnyPath | None = None, **settings: object) -> Inspection:
     """What `load` would do with these arguments. No weight is read, but a model from the hub is fetched first."""
     checked = Settings().changed(settings)
+    if under_torchrun(checked):
+        raise SettingError(
+            "inspect plans for one machine. Run it without torchrun, with the layer_split that you want."
+        )
     file = ModelFile(resolve(source, checked.quant, side_file=checked.mtp == AUTO))
     found = _file_inspection(file)
     try:
