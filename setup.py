@@ -1,4 +1,4 @@
-"""Give setuptools the version and requirements in settings.ini, and ship kernels/ and nbs/ inside the package."""
+"""Give setuptools the version and requirements in settings.ini, and ship the kernels and the notebooks in the package."""
 
 from configparser import ConfigParser
 
@@ -6,7 +6,12 @@ from setuptools import find_packages, setup
 
 settings = ConfigParser(default_section="")  # or every section would inherit DEFAULT's keys
 settings.read("settings.ini", encoding="utf-8")
-outside = {"strata_nb.kernels": "kernels", "strata_nb.notebooks": "nbs"}
+outside = {
+    "strata_nb.kernels": "kernels",
+    "strata_nb.notebooks": "nbs",
+    "strata_nb.results": "benchmarks/results",  # these two are read by notebooks
+    "strata_nb.fixtures": "tests/fixtures",
+}
 
 setup(
     version=settings["DEFAULT"]["version"],
@@ -18,6 +23,8 @@ setup(
     package_data={
         "strata_nb.kernels": ["*.h", "*.c", "*.cu"],
         "strata_nb.notebooks": ["**/*.ipynb", "images/*"],
+        "strata_nb.results": ["**/*.json"],
+        "strata_nb.fixtures": ["qwen4exp-fused.gguf", "qwen4exp.npz"],
         "strata_nb": ["data/*", "pocket/*.gguf", "pocket/*.json"],
     },
 )

@@ -114,30 +114,25 @@ def test_help_imports_nothing_heavy():
 
 @pytest.fixture
 def packaged(tmp_path, monkeypatch):
-    for name in (
-        "00_tour.ipynb",
-        "lab/a.ipynb",
-        "__init__.py",
-        "_book.py",
-        "__pycache__/a.pyc",
-        ".ipynb_checkpoints/a.ipynb",
-    ):
-        (path := tmp_path / "packaged" / name).parent.mkdir(exist_ok=True)
+    notebooks = "00_tour.ipynb lab/a.ipynb __init__.py _book.py __pycache__/a.pyc .ipynb_checkpoints/a.ipynb".split()
+    for name in [*(f"notebooks/{name}" for name in notebooks), "results/a.json", "fixtures/a.gguf"]:
+        (path := tmp_path / "packaged" / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_text("ours")
-    monkeypatch.setattr(cli, "files", {"strata_nb.notebooks": tmp_path / "packaged"}.get)
+    monkeypatch.setattr(cli, "files", lambda name: tmp_path / "packaged" / name.removeprefix("strata_nb."))
 
 
 def test_lab_copies_without_overwriting_and_opens(packaged, tmp_path, monkeypatch, capsys):
     folder, opened = tmp_path / "my notebooks", []
     monkeypatch.setitem(sys.modules, "jupyterlab.labapp", SimpleNamespace(main=opened.append))
     main(["lab", str(folder), "--no-open"])
-    (folder / "00_tour.ipynb").write_text("mine")
-    (folder / "lab/a.ipynb").unlink()
+    (folder / "nbs/00_tour.ipynb").write_text("mine")
+    (folder / "nbs/lab/a.ipynb").unlink()
     main(["lab", str(folder)])
     copies = {path.relative_to(folder).as_posix(): path.read_text() for path in folder.rglob("*") if path.is_file()}
-    assert copies == {"00_tour.ipynb": "mine", "lab/a.ipynb": "ours"}
-    assert [line.split()[1] for line in capsys.readouterr().out.splitlines()] == ["2", "1"]
-    assert opened == [[f"--ServerApp.root_dir={folder}", str(folder / "00_tour.ipynb")]]
+    ours = dict.fromkeys(["nbs/lab/a.ipynb", "benchmarks/results/a.json", "tests/fixtures/a.gguf"], "ours")
+    assert copies == {"nbs/00_tour.ipynb": "mine"} | ours
+    assert [line.split()[1] for line in capsys.readouterr().out.splitlines()] == ["4", "1"]
+    assert opened == [[f"--ServerApp.root_dir={folder}", str(folder / "nbs/00_tour.ipynb")]]
 
 
 def test_lab_says_what_to_install(packaged, tmp_path, monkeypatch):
