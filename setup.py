@@ -1,4 +1,4 @@
-"""Give setuptools the version and requirements in settings.ini, and ship the kernels and the notebooks in the package."""
+"""Give setuptools the version and requirements in settings.ini, and ship the kernels and the notebooks too."""
 
 from configparser import ConfigParser
 

@@ -2,8 +2,8 @@
 
     python benchmarks/ggml_rates.py llama.cpp/build/bin/libggml-cpu.so
 
-One row of activations meets matrices of an expert's shape, 64 MB of them in all, so they come from RAM. The formats take
-turns, and each keeps its least CPU time.
+One row of activations meets matrices of an expert's shape, 64 MB of them in all, so they come from RAM. The formats
+take turns, and each keeps its least CPU time.
 """
 
 import argparse
