@@ -19,7 +19,7 @@ from . import parts
 from .machines import CARDS, Card, Pack, known_name
 from .parts import Constants
 from .stages import Case
-from ..errors import BudgetError, SettingError
+from ..errors import BudgetError, SettingError, gib
 
 # %% ../../nbs/costs/03_cuts.ipynb #25829735
 _UNKNOWN = CARDS["RTX 4070"]  # a card of which nothing is known is taken for a middling one
@@ -175,11 +175,7 @@ def _choose(tables: Sequence[_Table], use_all: bool) -> Split:
     even = Split(order, cuts, sum(_picked(seconds, order, cuts)))
     return even if use_all or even.seconds < min(table[0, -1] for table in seconds) else fastest
 
-# %% ../../nbs/costs/03_cuts.ipynb #3e02345e
-def _gib(size: float) -> str:
-    return f"{size / 2**30:.2f} GiB" if size >= 2**27 else f"{size / 2**20:.1f} MiB"
-
-
+# %% ../../nbs/costs/03_cuts.ipynb #98b36a5f
 def _check(offers: Sequence[Offer], load: Load, pool_gbs: float, must_use_all: bool) -> None:
     if not 1 <= len(offers) <= _MOST_CARDS:
         raise SettingError(f"A split takes from 1 to {_MOST_CARDS} cards, not {len(offers)}.")
@@ -212,15 +208,15 @@ def best_split(
         for offer, (start, stop) in zip(offers, pairwise([0, *cuts, len(load.dense)]), strict=True):
             if fixed[start, stop] > offer.bytes:
                 raise BudgetError(
-                    f"Layers {start} to {stop - 1} need {_gib(fixed[start, stop])} before any expert, and their "
-                    f"{offer.name} has {_gib(offer.bytes)}. Give it fewer layers or more vram."
+                    f"Layers {start} to {stop - 1} need {gib(fixed[start, stop])} before any expert, and their "
+                    f"{offer.name} has {gib(offer.bytes)}. Give it fewer layers or more vram."
                 )
         return Split(order, cuts, sum(_picked([table.seconds for table in tables], order, cuts)))
     if (split := _choose(tables, use_all)).seconds == np.inf:
         raise BudgetError(
-            f"The cards have too little for any split: {', '.join(_gib(offer.bytes) for offer in offers)}. Before any "
-            f"expert, the layers need {_gib(sum(load.dense))} in all and up to {_gib(max(load.dense))} each, every "
-            f"stage {_gib(load.every)}, and the last {_gib(load.last)} more."
+            f"The cards have too little for any split: {', '.join(gib(offer.bytes) for offer in offers)}. Before any "
+            f"expert, the layers need {gib(sum(load.dense))} in all and up to {gib(max(load.dense))} each, every "
+            f"stage {gib(load.every)}, and the last {gib(load.last)} more."
         )
     return split
 

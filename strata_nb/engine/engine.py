@@ -29,12 +29,11 @@ from ..decode.stage import Stage
 from ..decode.turns import CLOSED, Stream, Turns
 from ..decode.windows import Report, Windows
 from ..decode.workers import ask_all
-from .plan import gib
 from .ranks import ranks, under_torchrun
 from .settings import AUTO, Settings
 from .site import Site
 from .split import Split
-from ..errors import BudgetError, SettingError, StrataError
+from ..errors import BudgetError, SettingError, StrataError, gib
 from ..experts.profiles import load_profile
 from ..experts.store import Store
 from ..weights.gguf import ModelFile

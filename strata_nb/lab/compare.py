@@ -16,8 +16,8 @@ import torch
 
 from ..decode.requests import Prompt
 from ..engine.engine import Engine
-from ..engine.plan import available_ram, gib
-from ..errors import BudgetError, PromptError, SettingError
+from ..engine.plan import available_ram
+from ..errors import BudgetError, PromptError, SettingError, gib
 from .figures import html_table
 from .rig import Model, Rig
 

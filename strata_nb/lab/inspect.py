@@ -11,11 +11,11 @@ from contextlib import closing
 from dataclasses import dataclass, field
 
 from ..costs.machines import CARDS, PACKS, Pack, known_name
-from ..engine.plan import Plan, gib
+from ..engine.plan import Plan
 from ..engine.ranks import under_torchrun
 from ..engine.settings import AUTO, Settings
 from ..engine.split import Split
-from ..errors import BudgetError, SettingError, StrataError
+from ..errors import BudgetError, SettingError, StrataError, gib
 from ..files import AnyPath
 from .figures import html_table
 from .predict import Prediction, predict
