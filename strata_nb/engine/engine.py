@@ -139,7 +139,7 @@ class Engine:
         new, old, windows = self.settings, self._applied, self._windows
         if new is old:
             return
-        changed = {name for name, value in vars(new).items() if not old or value != getattr(old, name)}
+        changed = new.since(old).keys()
         if "pool_workers" in changed:
             windows.drain()
         try:

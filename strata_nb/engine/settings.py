@@ -177,3 +177,7 @@ class Settings:
             except ValueError as error:
                 raise SettingError(f"{name} must be {error}, not {value!r}.") from None
         return replace(self, **parsed)
+
+    def since(self, old: Self | None) -> dict[str, Any]:
+        """The settings that differ from the `old`, or all of them."""
+        return {name: value for name, value in vars(self).items() if not old or value != getattr(old, name)}

@@ -131,13 +131,10 @@ class Site:
 
     def apply(self, new: Settings, slots: int, owns_pool: bool) -> Rates | None:
         """Take on the live settings, with so many `slots` of the cache. A new pool needs an idle device."""
-        stage, old, self._applied = self.stage, self._applied, None  # if this fails, all is applied again
+        stage, changed = self.stage, new.since(self._applied).keys()
         assert stage
-
-        def changed(*names: str) -> bool:
-            return not old or any(getattr(new, name) != getattr(old, name) for name in names)
-
-        if changed("policy"):
+        self._applied = None  # if this fails, all is applied again
+        if "policy" in changed:
             stage.cache.policy = self._learner(new.policy, POLICIES)
         if new.pool_workers != self.settings.pool_workers:
             if owns_pool:
@@ -146,7 +143,7 @@ class Site:
         if not self.rates and self.device.is_gpu and self.device.pinned:
             self.rates = measure_rates(self.device, self.store)
         stage.wanted_slots, stage.tail_skip = slots, new.tail_skip
-        if changed("pcie_frac", "link_gbs", "pool_workers", "expert_cache"):
+        if changed & {"pcie_frac", "link_gbs", "pool_workers", "expert_cache"}:
             self._set_rule(stage, new)
         self._applied = new
         return self.rates

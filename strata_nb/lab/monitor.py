@@ -13,7 +13,7 @@ import numpy as np
 
 from ..decode.windows import Report
 from ..engine.engine import Engine
-from .rig import differences, plain
+from .rig import plain
 
 # %% ../../nbs/lab/30_monitor.ipynb #7c7c8584
 ROADS = ("VRAM", "link", "CPU", "skipped")
@@ -54,7 +54,7 @@ class Monitor:
     def sample(self) -> bool:
         """Take in what has happened since the last call, and say if anything has."""
         settings, reports = self.engine.settings, [self._reports.popleft() for _ in range(len(self._reports))]
-        changes, self.settings = differences(self.settings, settings), settings
+        changes, self.settings = settings.since(self.settings), settings
         if changes:
             self._mark({name: plain(value) for name, value in changes.items()})
         rows: list[Any] = []
