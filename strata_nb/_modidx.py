@@ -514,6 +514,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                          'strata_nb.engine.engine._pacer': ('engine/engine.html#_pacer', 'strata_nb/engine/engine.py'),
                                          'strata_nb.engine.engine._profile': ('engine/engine.html#_profile', 'strata_nb/engine/engine.py'),
                                          'strata_nb.engine.engine.load': ('engine/engine.html#load', 'strata_nb/engine/engine.py'),
+                                         'strata_nb.engine.engine.open_model': ( 'engine/engine.html#open_model',
+                                                                                 'strata_nb/engine/engine.py'),
                                          'strata_nb.engine.engine.planned': ('engine/engine.html#planned', 'strata_nb/engine/engine.py')},
             'strata_nb.engine.plan': { 'strata_nb.engine.plan.Plan': ('engine/plan.html#plan', 'strata_nb/engine/plan.py'),
                                        'strata_nb.engine.plan.Portion': ('engine/plan.html#portion', 'strata_nb/engine/plan.py'),

@@ -11,6 +11,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 
 from ..costs.machines import CARDS, PACKS, Pack, known_name
+from ..engine.engine import open_model
 from ..engine.plan import Plan
 from ..engine.ranks import under_torchrun
 from ..engine.settings import AUTO, Settings
@@ -22,7 +23,6 @@ from .predict import Prediction, predict
 from .rig import pack_in
 from ..model.config import Config
 from ..weights.gguf import ModelFile
-from ..weights.hub import resolve
 
 # %% ../../nbs/lab/52_inspect.ipynb #093f57ae
 @dataclass
@@ -95,7 +95,7 @@ def inspect(source: AnyPath | None = None, **settings: object) -> Inspection:
         raise SettingError(
             "inspect plans for one machine. Run it without torchrun, with the layer_split that you want."
         )
-    file = ModelFile(resolve(source, checked.quant, side_file=checked.mtp == AUTO))
+    file = open_model(source, checked)
     found = _file_inspection(file)
     try:
         with closing(Split(file, checked)) as split:

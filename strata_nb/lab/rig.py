@@ -23,12 +23,11 @@ import psutil
 import torch
 
 from ..costs.machines import Pack
-from ..engine.engine import Engine
+from ..engine.engine import Engine, open_model
 from ..engine.settings import AUTO, Settings
 from ..errors import SettingError
 from ..model.config import Config
 from ..weights.gguf import ModelFile
-from ..weights.hub import resolve
 
 # %% ../../nbs/lab/12_rig.ipynb #d64e8957
 Model = Engine | str | os.PathLike[str] | None
@@ -79,7 +78,7 @@ class Rig:
         if self.engine and self._loaded == self.load_key(changes):
             retune(self.engine, settings)
             return self.engine
-        file = ModelFile(resolve(changes.get("source", self._source), settings.quant, side_file=settings.mtp == AUTO))
+        file = open_model(changes.get("source", self._source), settings)
         self._loaded, began = None, time.perf_counter()
         if self.engine:
             self.engine.reload(file, settings)
