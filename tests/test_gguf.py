@@ -256,7 +256,7 @@ def test_release_and_close_give_memory_back(path):
     process, model = psutil.Process(), ModelFile(path)
     big = model.tensors["big"]
     total, resident = big.data.sum(), process.memory_info().rss
-    model.release(big)
+    model.release()
     assert resident - process.memory_info().rss > 0.9 * big.data.nbytes
     model.close()
     assert big.data.sum() == total  # a view outlives the file that it came from

@@ -123,8 +123,7 @@ class Site:
             recording = Recording(self.model, self.drafter, self.store, device, kv, self.stages, inbox)
             recording.record()
             for file in (self.file, self.side or self.file):
-                for tensor in file.tensors.values():
-                    file.release(tensor)
+                file.release()
             self.stage = Stage(recording, self.plan.spare)
         self.stage.cache.scores = self.profile
         return self.stage

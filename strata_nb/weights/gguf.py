@@ -240,12 +240,11 @@ class ModelFile:
             self.tensors = {part.name: part for tensor in found for part in _unfuse(tensor, stored, metadata)}
         self.metadata: dict[str, Any] = {key: value for key, value in metadata.items() if not key.startswith("split.")}
 
-    def release(self, tensor: Tensor) -> None:
-        """Drop the tensor's pages from this process. It stays readable: they come back when touched."""
-        if tensor.origin and hasattr(mmap, "MADV_DONTNEED"):  # Windows has no such call
-            (path, offset), (low, high) = tensor.origin, np.lib.array_utils.byte_bounds(tensor.data)
-            lead = offset % mmap.PAGESIZE
-            self._maps[path].madvise(mmap.MADV_DONTNEED, offset - lead, lead + high - low)
+    def release(self) -> None:
+        """Drop the files' pages from this process. Tensors stay readable: their pages come back when touched."""
+        if hasattr(mmap, "MADV_DONTNEED"):  # Windows has no such call
+            for data in self._maps.values():
+                data.madvise(mmap.MADV_DONTNEED)
 
     def close(self) -> None:
         """Let go of the files. Each is unmapped when the last view of it goes, so no view is left dangling."""
