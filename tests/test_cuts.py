@@ -1,6 +1,5 @@
 """The search for a split, against trying every one, and what it refuses."""
 
-from contextlib import suppress
 from itertools import combinations, pairwise, permutations
 
 import numpy as np
@@ -8,7 +7,7 @@ import pytest
 
 from strata_nb import BudgetError, SettingError, predict
 from strata_nb.costs import cuts as search
-from strata_nb.costs.cuts import Load, Offer, best_split
+from strata_nb.costs.cuts import Load, Offer, best_split, checked_cuts
 from strata_nb.costs.parts import constants_of, mean_window
 from strata_nb.costs.stages import StageTime, paired_seconds
 
@@ -20,12 +19,17 @@ def like(count, gib, name="Tesla V100-SXM2-32GB"):
     return [Offer(name, gib * GIB, 13)] * count
 
 
+def in_turn(offers, load, cuts):
+    """The seconds of a token, or infinity if a stage does not fit."""
+    tables = [search._table(constants_of("strata_nb")[0], offer.card, load, 20).seconds for offer in offers]
+    return sum(table[span] for table, span in zip(tables, pairwise([0, *cuts, len(load.dense)]), strict=True))
+
+
 def every_split(offers, load, counts):
     for count in counts:
         for order in permutations(offers, count):
             for cuts in combinations(range(1, len(load.dense)), count - 1):
-                with suppress(BudgetError):
-                    yield best_split(order, load, 20, cuts).seconds
+                yield in_turn(order, load, cuts)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -40,8 +44,7 @@ def test_no_split_is_faster_in_turn_than_the_one_that_picks_the_cards(seed, monk
     least = [min(every_split(offers, load, [count]), default=np.inf) for count in (1, 2, 3)]
     assert (found.seconds, with_all.seconds) == pytest.approx((min(least), least[-1]))
     for split in (found, with_all):
-        again = best_split([offers[index] for index in split.order], load, 20, split.cuts)
-        assert again.seconds == pytest.approx(split.seconds) and again.order == tuple(range(len(split.order)))
+        assert in_turn([offers[index] for index in split.order], load, split.cuts) == pytest.approx(split.seconds)
 
 
 @pytest.mark.parametrize("names", [("RTX 5070", "RTX 3090"), ("RTX 5090", "RTX 3060"), ("V100", "V100")])
@@ -57,7 +60,7 @@ def test_no_cut_is_faster_on_the_timeline_of_a_pair(names):
     order, cuts, seconds = best_split(offers, FLASH_NEXT, 20, use_all=True)
     least = min(pair(each, [cut]) for each in permutations(range(2)) for cut in range(1, 48))
     assert pair(order, cuts) == pytest.approx(least)
-    assert seconds == pytest.approx(best_split([offers[index] for index in order], FLASH_NEXT, 20, cuts).seconds)
+    assert seconds == pytest.approx(in_turn([offers[index] for index in order], FLASH_NEXT, cuts))
 
 
 @pytest.mark.parametrize(
@@ -103,13 +106,7 @@ def test_eight_unequal_cards_each_hold_their_fixed_bytes():
     ("offers", "arguments", "error", "message"),
     [
         (like(2, 2), {}, BudgetError, r"2.00 GiB, 2.00 GiB.*3.13 GiB in all"),
-        (like(2, 4), {"cuts": [2]}, BudgetError, r"Layers 2 to 47 need 4.68 GiB.*has 4.00 GiB"),
         ([*like(1, 32), *like(1, 0)], {"use_all": True}, BudgetError, "too little for any split"),
-        (like(3, 32), {"cuts": [30, 20]}, SettingError, "must rise"),
-        (like(2, 32), {"cuts": [48]}, SettingError, "at most 47"),
-        (like(2, 32), {"cuts": [0]}, SettingError, "from 1"),
-        (like(2, 32), {"cuts": [1.5]}, SettingError, "list of layers"),
-        (like(2, 32), {"cuts": []}, SettingError, "1, not 0"),
         ([], {}, SettingError, "not 0"),
         ([Offer("RTX 3060", 12 * GIB, 0)], {}, SettingError, "above 0"),
     ],
@@ -117,3 +114,22 @@ def test_eight_unequal_cards_each_hold_their_fixed_bytes():
 def test_what_cannot_be_is_named(offers, arguments, error, message):
     with pytest.raises(error, match=message):
         best_split(offers, FLASH_NEXT, 20, **arguments)
+
+
+def test_a_stage_that_cannot_hold_its_fixed_bytes_takes_for_ever():
+    assert in_turn(like(2, 4), FLASH_NEXT, [2]) == np.inf > in_turn(like(2, 4), FLASH_NEXT, [24])
+
+
+@pytest.mark.parametrize(
+    ("cuts", "stages", "message"),
+    [
+        ([30, 20], 3, "must rise"),
+        ([48], 2, "at most 47"),
+        ([0], 2, "from 1"),
+        ([1.5], 2, "list of layers"),
+        ([], 2, "1, not 0"),
+    ],
+)
+def test_wrong_cuts_are_named(cuts, stages, message):
+    with pytest.raises(SettingError, match=message):
+        checked_cuts(cuts, stages, 48)

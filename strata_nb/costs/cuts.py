@@ -188,30 +188,11 @@ def _check(offers: Sequence[Offer], load: Load, pool_gbs: float, must_use_all: b
 
 
 def best_split(
-    offers: Sequence[Offer],
-    load: Load,
-    pool_gbs: float,
-    cuts: Sequence[int] | None = None,
-    use_all: bool = False,
-    constants: Constants | None = None,
+    offers: Sequence[Offer], load: Load, pool_gbs: float, use_all: bool = False, constants: Constants | None = None
 ) -> Split:
-    """The fastest split, with pipelined windows, whose stages hold their fixed bytes. It may leave cards out, unless
-    `use_all`.
-
-    With `cuts`, it only costs those, with the cards in the order given.
-    """
+    """The fastest split whose stages hold their fixed bytes. It may leave cards out, unless `use_all`."""
     _check(offers, load, pool_gbs, use_all)
-    constants, fixed = constants or parts.constants_of("strata_nb")[0], _fixed_bytes(load)
-    tables = [_table(constants, offer.card, load, pool_gbs) for offer in offers]
-    if cuts is not None:
-        order, cuts = tuple(range(len(offers))), checked_cuts(cuts, len(offers), len(load.dense))
-        for offer, (start, stop) in zip(offers, pairwise([0, *cuts, len(load.dense)]), strict=True):
-            if fixed[start, stop] > offer.bytes:
-                raise BudgetError(
-                    f"Layers {start} to {stop - 1} need {gib(fixed[start, stop])} before any expert, and their "
-                    f"{offer.name} has {gib(offer.bytes)}. Give it fewer layers or more vram."
-                )
-        return Split(order, cuts, sum(_picked([table.seconds for table in tables], order, cuts)))
+    tables = [_table(constants or parts.constants_of("strata_nb")[0], offer.card, load, pool_gbs) for offer in offers]
     if (split := _choose(tables, use_all)).seconds == np.inf:
         raise BudgetError(
             f"The cards have too little for any split: {', '.join(gib(offer.bytes) for offer in offers)}. Before any "
@@ -232,5 +213,5 @@ def split_case(constants: Constants, case: Case, use_all: bool) -> Case:
     )
     dense, experts = ((int(size),) * pack.layers for size in (held.layer, pack.expert_bytes))
     load = Load(dense, experts, int(held.last), int(held.every), pack.experts, pack.used)
-    order, cuts, _ = _remembered_split(offers, load, case.machine.pool_gbs, None, use_all, constants)
+    order, cuts, _ = _remembered_split(offers, load, case.machine.pool_gbs, use_all, constants)
     return replace(case, machine=replace(case.machine, cards=tuple(cards[index] for index in order)), cuts=cuts)
