@@ -7,7 +7,8 @@ import pytest
 
 from strata_nb import BudgetError, SettingError, predict
 from strata_nb.costs import cuts as search
-from strata_nb.costs.cuts import Load, Offer, best_split, checked_cuts
+from strata_nb.costs.cuts import Load, best_split, checked_cuts, offer
+from strata_nb.costs.machines import Card
 from strata_nb.costs.parts import constants_of, mean_window
 from strata_nb.costs.stages import StageTime, paired_seconds
 
@@ -16,12 +17,12 @@ FLASH_NEXT = Load([70_000_000] * 48, [1_746_133] * 48, 1_300_000_000, 500_000_00
 
 
 def like(count, gib, name="Tesla V100-SXM2-32GB"):
-    return [Offer(name, gib * GIB, 13)] * count
+    return [offer(name, gib * GIB, 13)] * count
 
 
 def in_turn(offers, load, cuts):
     """The seconds of a token, or infinity if a stage does not fit."""
-    tables = [search._table(constants_of("strata_nb")[0], offer.card, load, 20).seconds for offer in offers]
+    tables = [search._table(constants_of("strata_nb")[0], card, load, 20).seconds for card in offers]
     return sum(table[span] for table, span in zip(tables, pairwise([0, *cuts, len(load.dense)]), strict=True))
 
 
@@ -39,7 +40,7 @@ def test_no_split_is_faster_in_turn_than_the_one_that_picks_the_cards(seed, monk
     dense, experts = rng.integers(GIB // 4, GIB, 5).tolist(), rng.integers(10**7, 2 * 10**7, 5).tolist()
     load = Load(dense, experts, GIB, GIB // 8, 512, 10)
     names = ["RTX 5090", "RTX 3060", "RTX 4090"]
-    offers = [Offer(name, int(rng.uniform(2, 9) * GIB), rng.choice([3, 13, 52])) for name in names]
+    offers = [offer(name, int(rng.uniform(2, 9) * GIB), rng.choice([3, 13, 52])) for name in names]
     found, with_all = best_split(offers, load, 20), best_split(offers, load, 20, use_all=True)
     least = [min(every_split(offers, load, [count]), default=np.inf) for count in (1, 2, 3)]
     assert (found.seconds, with_all.seconds) == pytest.approx((min(least), least[-1]))
@@ -49,8 +50,8 @@ def test_no_split_is_faster_in_turn_than_the_one_that_picks_the_cards(seed, monk
 
 @pytest.mark.parametrize("names", [("RTX 5070", "RTX 3090"), ("RTX 5090", "RTX 3060"), ("V100", "V100")])
 def test_no_cut_is_faster_on_the_timeline_of_a_pair(names):
-    offers = [Offer(names[0], 11 * GIB, 26), Offer(names[1], 15 * GIB, 13)]
-    tables = [search._table(constants_of("strata_nb")[0], offer.card, FLASH_NEXT, 20) for offer in offers]
+    offers = [offer(names[0], 11 * GIB, 26), offer(names[1], 15 * GIB, 13)]
+    tables = [search._table(constants_of("strata_nb")[0], card, FLASH_NEXT, 20) for card in offers]
 
     def pair(order, cuts):
         times = search._picked([table.window for table in tables], order, cuts)
@@ -87,18 +88,19 @@ def test_stages_that_miss_nothing_take_equal_times():
     headless = FLASH_NEXT._replace(last=0)
     assert best_split(like(4, 80), headless, 20, use_all=True)[:2] == ((0, 1, 2, 3), (12, 24, 36))
     assert best_split(like(2, 80), FLASH_NEXT, 20, use_all=True).cuts[0] > 24
-    half_as_fast = [Offer("new", 80 * GIB, 26, 1000, 2), Offer("old", 80 * GIB, 26, 500, 1)]
+    half_as_fast = [Card(80, 1000, 2, 100, 26), Card(80, 500, 1, 100, 26)]
     assert best_split(half_as_fast, headless, 20, use_all=True)[:2] in [((0, 1), (32,)), ((1, 0), (16,))]
 
 
 def test_eight_unequal_cards_each_hold_their_fixed_bytes():
     load = Load([GIB // 8] * 200, [10**6] * 200, 2 * GIB, GIB // 2, 128, 8)
-    offers = [Offer("unknown", (2 + index % 5) * GIB + GIB // 2, 3 + index, 300 + 90 * index) for index in range(8)]
+    offers = [Card(2.5 + index % 5, 300 + 90 * index, 2.48, 100, 3 + index) for index in range(8)]
     order, cuts, _ = best_split(offers, load, 20, use_all=True)
     assert sorted(order) == list(range(8))
     for card, (start, stop) in zip(order, pairwise([0, *cuts, 200]), strict=True):
         assert (
-            start < stop and sum(load.dense[start:stop]) + load.every + load.last * (stop == 200) <= offers[card].bytes
+            start < stop
+            and sum(load.dense[start:stop]) + load.every + load.last * (stop == 200) <= offers[card].vram_gib * GIB
         )
 
 
@@ -108,7 +110,7 @@ def test_eight_unequal_cards_each_hold_their_fixed_bytes():
         (like(2, 2), {}, BudgetError, r"2.00 GiB, 2.00 GiB.*3.13 GiB in all"),
         ([*like(1, 32), *like(1, 0)], {"use_all": True}, BudgetError, "too little for any split"),
         ([], {}, SettingError, "not 0"),
-        ([Offer("RTX 3060", 12 * GIB, 0)], {}, SettingError, "above 0"),
+        ([offer("RTX 3060", 12 * GIB, 0)], {}, SettingError, "above 0"),
     ],
 )
 def test_what_cannot_be_is_named(offers, arguments, error, message):

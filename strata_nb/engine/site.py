@@ -16,7 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from ..costs.cuts import Load, Offer
+from ..costs.cuts import Load, offer
+from ..costs.machines import Card
 from ..decode.recording import Box, Recording, box_on, store_of
 from ..decode.stage import POSITIONS_A_STEP, Stage
 from .plan import Plan, Portion, card_budget, count, make_plan, ram_budget, set_limits
@@ -82,11 +83,11 @@ class Site:
         size = sum(each.data.nbytes for each in self.file.tensors.values())
         return (size, bool(self.drafter), self.device.is_gpu), card
 
-    def offer(self, on_card: int) -> Offer:
+    def offer(self, on_card: int) -> Card:
         if not isinstance(self.device, Gpu):
-            return Offer("cpu", ram_budget(self.settings), link_gbs=10)
+            return offer("cpu", ram_budget(self.settings), link_gbs=10)
         link = min(self.device.link_gbs(), np.inf if self.settings.link_gbs == AUTO else self.settings.link_gbs)
-        return Offer(self.device.name, card_budget(self.device, self.settings, on_card), link)
+        return offer(self.device.name, card_budget(self.device, self.settings, on_card), link)
 
     def weigh(self) -> Load:
         model, store = self.model, store_of(self.model, self.drafter)
