@@ -30,9 +30,6 @@ def test_strata_is_predicted_with_each_machine_left_out():
 
 def test_our_constants_are_those_of_the_committed_results():
     measurements, stored = fit.saved_measurements(RESULTS.rglob("*.json")), read_data("fitted.json")["engines"]
-    if len({each.group for each in measurements}) < 2:
-        assert "strata_nb" not in stored and "provisional" in strata.predict().basis
-        return
     assert asdict(fit.fit(measurements)) == pytest.approx(stored["strata_nb"]["constants"], rel=0.02), "make refit"
     assert stored["strata_nb"]["held_out_error"]["decode_tps"] <= 0.15
 

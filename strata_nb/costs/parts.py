@@ -54,14 +54,10 @@ def read_data(name: str) -> dict[str, Any]:
 @cache
 def constants_of(engine: str) -> tuple[Constants, str]:
     """An engine's constants, and a phrase that says where they come from."""
-    provisional, fitted = read_data("provisional.json"), read_data("fitted.json")["engines"]
-    if engine not in provisional:
-        raise unknown_name("engine", engine, list(provisional))
-    if engine not in fitted:
-        return Constants(**provisional[engine]), "provisional constants"
-    return Constants(
-        **fitted[engine]["constants"]
-    ), f"constants fitted to {fitted[engine]['measurements']} measurements"
+    if engine not in (engines := read_data("fitted.json")["engines"]):
+        raise unknown_name("engine", engine, list(engines))
+    fitted = engines[engine]
+    return Constants(**fitted["constants"]), f"constants fitted to {fitted['measurements']} measurements"
 
 # %% ../../nbs/costs/01_parts.ipynb #79c0fca7
 def distinct_experts(pack: Pack, rows: float) -> float:

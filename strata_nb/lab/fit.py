@@ -206,14 +206,14 @@ def refit(folder: Path, output: Path = Path(str(DATA / "fitted.json"))) -> str:
     """Fit both engines, write the constants, and return a summary."""
     if not folder.is_dir():
         raise FileError(f"{folder} is not a folder. Name the one that holds the saved sweeps.")
-    engines, lines = {}, []
+    engines, lines = read_data("fitted.json")["engines"], []
     for engine, measurements, unit, folds in [
         ("strata", strata_reports(), "machines", None),
         ("strata_nb", saved_measurements(folder.rglob("*.json")), "settings", 6),
     ]:
         if (groups := len({each.group for each in measurements})) < 2:
             lines.append(
-                f"{engine}: {folder} has GPU results for under two settings, so its constants are provisional."
+                f"{engine}: {folder} has GPU results for under two settings, so its constants stay as they are."
             )
             continue
         errors = median_errors(measurements, held_out(measurements, folds))
