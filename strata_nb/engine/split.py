@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['settings_by_site', 'Split']
 
-# %% ../../nbs/engine/04_split.ipynb #f977a96c
-from collections import Counter
+# %% ../../nbs/engine/04_split.ipynb #997402a0
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import astuple, replace
@@ -81,7 +80,7 @@ class Split:
         common, cards = zip(*ask_all(self.sites, Site.identity), strict=True)
         if len(set(common)) > 1:
             raise SettingError("The stages must have the same model and MTP layer, and be all on cards or all on CPUs.")
-        self._on_card = {site: Counter(cards)[card] for site, card in zip(self.sites, cards, strict=True)}
+        self._on_card = {site: cards.count(card) for site, card in zip(self.sites, cards, strict=True)}
         if not isinstance(settings.layer_split, str):
             cuts = checked_cuts(settings.layer_split, len(self.sites), layers)
         elif len(self.sites) == 1:
@@ -133,9 +132,8 @@ class Split:
 
     def check(self, settings: Settings) -> None:
         """Refuse a user's policy or rule that cannot get to every stage."""
-        if len(self.sites) > 1 and not (
-            isinstance(settings.policy, str) and isinstance(settings.pcie_frac, str | float)
-        ):
+        are_ours = isinstance(settings.policy, str) and isinstance(settings.pcie_frac, str | float)
+        if len(self.sites) > 1 and not are_ours:
             ask_all(self.sites, Site.check, replace(settings, drafter=AUTO))
 
     def apply(self, settings: Settings) -> list[Rates | None]:
