@@ -128,7 +128,6 @@ def test_a_stage_that_cannot_hold_its_fixed_bytes_takes_for_ever():
         ([30, 20], 3, "must rise"),
         ([48], 2, "at most 47"),
         ([0], 2, "from 1"),
-        ([1.5], 2, "list of layers"),
         ([], 2, "1, not 0"),
     ],
 )

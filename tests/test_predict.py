@@ -254,6 +254,7 @@ def test_strata_follows_its_own_rules():
         ({"card": ["RTX 5070", "RTX 3060"], "cards": 3}, "number of like cards"),
         ({"layer_split": [24]}, "0, not 1"),
         ({"cards": 2, "layer_split": "half"}, "layer_split must be"),
+        ({"cards": 2, "layer_split": [1.5]}, "layer_split must be"),
         ({"cards": 2, "layer_split": [48]}, "at most 47"),
         ({"cards": 2, "layer_split": [2], "vram": "4GiB"}, "too little .* of 46 layers"),
         ({"cards": 2, "vram": "2GiB"}, "too little for any split"),

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['offer', 'Load', 'Split', 'checked_cuts', 'best_split', 'split_case']
 
-# %% ../../nbs/costs/03_cuts.ipynb #023e9ac1
-import numbers
+# %% ../../nbs/costs/03_cuts.ipynb #997402a0
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -45,15 +44,12 @@ class Split(NamedTuple):
     seconds: float  # of a token, with the stages in turn and without drafts
 
 
-def checked_cuts(cuts: Any, stages: int, layers: int) -> tuple[int, ...]:
-    listed = list(cuts) if isinstance(cuts, list | tuple | range | np.ndarray) else [cuts]
-    if not all(isinstance(cut, numbers.Integral) and not isinstance(cut, bool) for cut in listed):
-        raise SettingError(f'layer_split must be "auto" or a list of layers, such as [24], not {cuts!r}.')
-    if len(listed) != stages - 1:
-        raise SettingError(f"layer_split needs a cut for each card but the first: {stages - 1}, not {len(listed)}.")
-    if any(start >= stop for start, stop in pairwise([0, *listed, layers])):
-        raise SettingError(f"layer_split must rise, from 1 to at most {layers - 1}, not {cuts!r}.")
-    return tuple(map(int, listed))
+def checked_cuts(cuts: tuple[int, ...], stages: int, layers: int) -> tuple[int, ...]:
+    if len(cuts) != stages - 1:
+        raise SettingError(f"layer_split needs a cut for each card but the first: {stages - 1}, not {len(cuts)}.")
+    if any(start >= stop for start, stop in pairwise([0, *cuts, layers])):
+        raise SettingError(f"layer_split must rise, from 1 to at most {layers - 1}, not {list(cuts)}.")
+    return cuts
 
 # %% ../../nbs/costs/03_cuts.ipynb #ffea4453
 _CACHED, _SHARES = np.linspace(0, 1, 25) ** 2, np.linspace(0, 1, 11)

@@ -89,11 +89,9 @@ def _with_cards(machine: Machine, cards: int | None) -> Machine:
 
 
 def _pipelined(pipeline_windows: Any, engine: str, machine: Machine) -> bool | None:
-    if str(pipeline_windows) not in ("1", "2", AUTO):
-        raise SettingError(f'pipeline_windows must be 1, 2 or "auto", not {pipeline_windows!r}.')
-    if str(pipeline_windows) == "2" and len(machine.cards) == 1:
+    if pipeline_windows == 2 and len(machine.cards) == 1:
         raise SettingError("pipeline_windows=2 needs at least two cards.")
-    return None if pipeline_windows == AUTO and engine != "strata" else str(pipeline_windows) == "2"
+    return None if pipeline_windows == AUTO and engine != "strata" else pipeline_windows == 2
 
 # %% ../../nbs/lab/22_predict.ipynb #d19b19d7
 def predict(
@@ -119,7 +117,8 @@ def predict(
     """
     for name in settings.keys() - _SETTINGS:
         raise unknown_name("predicted setting", name, _SETTINGS)
-    checked, (stored, basis) = vars(Settings().changed(settings)), constants_of(engine)
+    checked = vars(Settings().changed(settings | {"layer_split": layer_split, "pipeline_windows": pipeline_windows}))
+    stored, basis = constants_of(engine)
     constants, basis = (constants, "the constants given") if constants else (stored, basis)
     given: Any = {name: checked[name] for name in settings if checked[name] != AUTO}
     if not isinstance(acceptance, int | float) or not 0 <= acceptance <= 1:
@@ -135,11 +134,11 @@ def predict(
         acceptance=acceptance,
         context=given.get("context", max(8192, prompt)),
         prompt=prompt,
-        pipelined=_pipelined(pipeline_windows, engine, machine),
+        pipelined=_pipelined(checked["pipeline_windows"], engine, machine),
         trimmed=engine != "strata",
         spec_min_p=given.get("spec_min_p", STRATA_MIN_P if engine == "strata" else 0),
     )
-    case = _with_share(_with_split(constants, case, layer_split), given.get("pcie_frac"))
+    case = _with_share(_with_split(constants, case, checked["layer_split"]), given.get("pcie_frac"))
     _check_fit(constants, case)
     left_out = len(machine.cards) - len(case.machine.cards)
     return Prediction(**vars(evaluate(constants, case)), basis=basis, cards_left_out=left_out)
@@ -147,8 +146,8 @@ def predict(
 # %% ../../nbs/lab/22_predict.ipynb #3dddafdb
 def _with_split(constants: Constants, case: Case, layer_split: Any) -> Case:
     cards = len(case.machine.cards)
-    if not (isinstance(layer_split, str) and layer_split == AUTO):
-        return replace(case, cuts=checked_cuts(layer_split, cards, case.pack.layers))
+    if layer_split != AUTO:
+        return replace(case, cuts=checked_cuts(() if layer_split == "off" else layer_split, cards, case.pack.layers))
     if cards == 1:
         return case
     split = split_case(constants, case, use_all=case.engine == "strata" or bool(case.pipelined))
