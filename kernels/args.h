@@ -266,7 +266,7 @@ typedef struct {
   Activations x, hidden;
   float *out;
   unsigned char *scratch;  // a place for each block to put weights that have no slot
-  int scratch_bytes, choices, most_jobs, rehearsing, knob;
+  int scratch_bytes, choices, most_jobs;
 } ExpertArgs;
 
 // ---- Sampling

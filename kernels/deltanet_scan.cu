@@ -43,7 +43,8 @@ KERNEL(long_couple, DeltaNetArgs) {
   auto overlap = all_matrices[THREAD / WARP], undo = overlap + 16, attend = overlap + 32;
   int rows = a->window->rows, items = CEIL(rows, 16) * a->heads;
   TASKS(task, CEIL(items, THREADS / WARP)) {
-    int item = MIN(task * (THREADS / WARP) + THREAD / WARP, items - 1), first = item / a->heads * 16, head = item % a->heads;
+    int item = MIN(task * (THREADS / WARP) + THREAD / WARP, items - 1);
+    int first = item / a->heads * 16, head = item % a->heads;
     Vectors queries = load_vectors(a, first, rows, head, 0), keys = load_vectors(a, first, rows, head, 1);
     float rates[2] = {1, 0}, recalled[2][2][4] = {{{0}}};
     if (LANE < 16 && first + LANE < rows) make_rates(a, head, first + LANE, rates);
@@ -77,11 +78,17 @@ KERNEL(long_couple, DeltaNetArgs) {
 }
 
 // What a warp needs of 16 rows. Like its sums, `values` are [m][c + 2h], for column QUAD + 8h.
-struct Rows { Vectors queries, keys; uint4 undo, attend; u16 values[2][4]; float since_start[2][2], until_end[2][2], fade; };
+struct Rows {
+  Vectors queries, keys;
+  uint4 undo, attend;
+  u16 values[2][4];
+  float since_start[2][2], until_end[2][2], fade;
+};
 
 INLINE Rows load_rows(const DeltaNetArgs *a, int first, int rows, int head, int column) {
   const Couplings *own = couplings_of(a, first, head);
-  Rows x = {load_vectors(a, first, rows, head, 0), load_vectors(a, first, rows, head, 1), own->undo[LANE], own->attend[LANE]};
+  Rows x = {load_vectors(a, first, rows, head, 0), load_vectors(a, first, rows, head, 1)};
+  x.undo = own->undo[LANE], x.attend = own->attend[LANE];
   PAIRS(m, c) {
     const u16 *values = mixed_at(a, MIN(first + TOKEN(m, c), rows - 1), head, 2) + column + QUAD;
     x.values[m][c] = values[0], x.values[m][c + 2] = values[8];
@@ -92,7 +99,8 @@ INLINE Rows load_rows(const DeltaNetArgs *a, int first, int rows, int head, int 
 }
 
 INLINE uint4 in_halves(const float (*sums)[4]) {
-  return uint4{pair_of(sums[0][0], sums[0][1]), pair_of(sums[0][2], sums[0][3]), pair_of(sums[1][0], sums[1][1]), pair_of(sums[1][2], sums[1][3])};
+  auto pair = [&](int m, int h) { return pair_of(sums[m][2 * h], sums[m][2 * h + 1]); };
+  return uint4{pair(0, 0), pair(0, 1), pair(1, 0), pair(1, 1)};
 }
 
 // Adds x times a matrix of `Couplings`.
@@ -100,7 +108,8 @@ INLINE void couple(float (*sums)[4], uint4 x, uint4 matrix) {
   mma(sums[0], x.x, x.y, x.z, x.w, matrix.x, matrix.y), mma(sums[1], x.x, x.y, x.z, x.w, matrix.z, matrix.w);
 }
 
-// A warp keeps 16 columns of one head's state as its sums. Sums [4p + n] are for keys 32p + 8 IN_QUAD + 2n and the next.
+// A warp keeps 16 columns of one head's state as its sums, of which [4p + n] are for key 32p + 8 IN_QUAD + 2n and
+// the next.
 KERNEL(long_scan, DeltaNetArgs) {
   const Text *text = a->window->text;
   int rows = a->window->rows;
@@ -148,7 +157,8 @@ KERNEL(long_scan, DeltaNetArgs) {
       }
       uint4 added = in_halves(corrections);
       STATE(n, i) state[n][i] *= now.fade;
-      UNROLL for (int n = 0; n < 4 * PARTS; n++) mma(state[n], added.x, added.y, added.z, added.w, keys[n][0], keys[n][1]);
+      UNROLL for (int n = 0; n < 4 * PARTS; n++)
+        mma(state[n], added.x, added.y, added.z, added.w, keys[n][0], keys[n][1]);
     }
     STATE(n, i) STORED(n, i) = state[n][i];
   }

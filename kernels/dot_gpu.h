@@ -63,7 +63,7 @@ INLINE Held fetch(int type, Tile tile, int at, int end) {
 INLINE void add_step(int type, const Held &held, const u32 *book, int blocks, Inputs x, real *sums, Sums spare) {
   const int words = block_bytes(type) / 4, groups = block_values(type) / 32, all = step_blocks(type) * groups;
   auto block = [&](int b) {
-    return is_held(type) ? Packed{held.words + b * words, 1, held.halves[b], book} : Packed{held.in_place, 32, held.halves[b], book};
+    return Packed{is_held(type) ? held.words + b * words : held.in_place, is_held(type) ? 1 : 32, held.halves[b], book};
   };
   if (is_float(type)) {
     BOTH(b) if (b < all && (b == 0 || b < blocks)) add_block(type, block(b), advance(x, type, b), sums);

@@ -30,8 +30,7 @@ KERNEL(experts_down, ExpertArgs) {
       bring(a, place, job.source + offset, tiles * ffn->down.tile_bytes, job.swaps);
       SYNC();
     }
-    Tile weights = {place + warp * ffn->down.tile_bytes, entries[job.shared], task < a->rehearsing && !warp};
-    if (!job.source && warp < tiles && a->knob) prefetch_range(weights.bytes, ffn->down.tile_bytes);
+    Tile weights = {place + warp * ffn->down.tile_bytes, entries[job.shared]};
     ROLLED for (int done = 0; done < job.count; done += ROWS) {
       Rows rows = consecutive_rows(&hidden, job.first + done, job.count - done);
       int pair = latest(int, a->work.pairs + job.first + MIN(done + LANE, job.count - 1));  // lane r has row r's

@@ -17,7 +17,8 @@ INLINE Job job_at(const ExpertArgs *a, u32 index) {
 // The block copies some rows' int8 blocks to shared memory, where `multiply` then finds them one after another.
 template <int columns, class Index> INLINE void start_staging(void *staged, const void *blocks, int rows, Index index) {
   const u32 pieces = columns / 32 * sizeof(Int8Block) / 16;
-  FEW(i, rows * pieces) start_copy((uint4 *)staged + i, (const uint4 *)blocks + (index(i / pieces) * pieces + i % pieces), true);
+  FEW(i, rows * pieces)
+    start_copy((uint4 *)staged + i, (const uint4 *)blocks + (index(i / pieces) * pieces + i % pieces), true);
 }
 
 // Where some bytes of a job's expert are to be read. One that is missed and not admitted goes to the block's scratch.

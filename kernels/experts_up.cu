@@ -9,7 +9,11 @@
 #define MOST_ROWS 64
 
 // 32 hidden units of one job: its tiles of gate and up. A count of 0 is no work, and -1 the end.
-struct __align__(16) Task { const u8 *weights[2]; u64 stored[2]; int bytes[2], types[2], count, first, tile, shared, swaps; };
+struct __align__(16) Task {
+  const u8 *weights[2];
+  u64 stored[2];
+  int bytes[2], types[2], count, first, tile, shared, swaps;
+};
 
 // Each warp looks up one of the block's next tasks, so that the block waits for memory once and not for each. Blocks
 // take the first round in order and later ones backwards, since the list starts with its slowest jobs.
@@ -64,9 +68,10 @@ KERNEL(experts_up, ExpertArgs) {
       }
       ROLLED for (int done = 0; done < task->count; done += ROWS) {
         Rows rows = {&x, MIN(ROWS, task->count - done)};
-        UNROLL for (int r = 0; r < ROWS; r++) rows.index[r] = row_of_pair[task->first + done + r];
+        auto row = [&](int r) { return row_of_pair[task->first + done + r]; };
+        UNROLL for (int r = 0; r < ROWS; r++) rows.index[r] = row(r);
         Tile weights = {task->weights[is_up], entries[task->shared][is_up]};
-        start_staging<HIDDEN>(staged, a->x.blocks, rows.count, [&](int r) { return row_of_pair[task->first + done + r]; });
+        start_staging<HIDDEN>(staged, a->x.blocks, rows.count, row);
         int columns = live ? HIDDEN : MIN(HIDDEN, 256);
         multiply(task->types[is_up], weights, columns, warp - is_up * UP_WAYS, UP_WAYS, &rows, runs[warp], [&] {
           finish_copies();

@@ -16,12 +16,12 @@ KERNEL(matmul, MatmulArgs) {
     u32 piece = groups > 1 ? (u32)task / groups : task;
     int row = (task - piece * groups) * ROWS, tile = a->splits > 1 ? piece / a->splits : piece;
     int split = piece - tile * a->splits;
-    if (GPU) tile = tile % 2 ? tiles - 1 - tile / 2 : tile / 2;  // from both ends, so that early blocks meet every format
+    if (GPU) tile = tile % 2 ? tiles - 1 - tile / 2 : tile / 2;  // from both ends, so early blocks meet every format
     const Matrix *matrix = a->matrices;
     int own_tile = tile;
     while (own_tile >= matrix->tiles) own_tile -= matrix++->tiles;
     Rows rows = consecutive_rows(&a->x, first + row, count - row);
-    Tile weights = {tile_of(matrix, 0, own_tile), entries, task < a->rehearsing && THREAD < WARP};
+    Tile weights = {tile_of(matrix, 0, own_tile), entries, ROWS > 1 && task < a->rehearsing && THREAD < WARP};
     // Weights that the warps cannot all hold at once wait in the L2 cache.
     int bytes = a->in_rounds || is_float(matrix->type) ? matrix->tile_bytes / a->splits & -16 : 0;
     if (THREAD < WARP) prefetch_range(weights.bytes + split * bytes, bytes);

@@ -44,8 +44,10 @@ KERNEL(tensor_mix, MixArgs) {
     SYNC();
     UNROLL for (int round = 0, r = warp; round < rounds; round++, r += STREAMS * WAYS) if (r < rows) {
       float mean = 0;
-      UNROLL for (int stream = 0; stream < STREAMS; stream++)
-        mean = fmaf(fast_sigmoid(total(runs + stream * WAYS, WAYS, r)), from_half(normed[round][stream]) * (1.0f / STREAMS), mean);
+      UNROLL for (int stream = 0; stream < STREAMS; stream++) {
+        float gate = fast_sigmoid(total(runs + stream * WAYS, WAYS, r));
+        mean = fmaf(gate, from_half(normed[round][stream]) * (1.0f / STREAMS), mean);
+      }
       publish(&a->out, row + r, tile, &mean);
     }
   }

@@ -1,13 +1,13 @@
 // Adds a branch's output to the residual streams, and normalises them for the next branch.
 // The output comes as TERMS weighted terms: a layer's experts, or the parts of a split product.
-// Constants: WIDTH, TERMS, AFTER_EXPERTS (of a window, so that the pool may have computed some), TOGETHER (the streams of
-// a task), LONG (whether there are rows enough to want small blocks).
+// Constants: WIDTH, TERMS, AFTER_EXPERTS (of a window, so the pool may have computed some), TOGETHER (the streams of a
+// task), LONG (whether there are rows enough to want small blocks).
 #define BLOCK_THREADS (LONG ? 320 : 640)
 #define BLOCKS_PER_SM (LONG ? 2 : 1)
 #include "activations.h"
 #include "courier.h"
 
-// A thread takes some neighbouring values at once. It reads past the L1 cache, and what the pool may have written past all.
+// A thread takes some neighbouring values at once. What the host has written, it reads past all the caches.
 #if GPU
 #define PIECE 4
 struct __align__(16) Piece { float values[PIECE]; };
@@ -97,7 +97,8 @@ KERNEL(add_and_norm, ResidualArgs) {
         i64 place = (i64)(first + t) * WIDTH + at;
         terms[t] = from_pool >> t & 1 ? piece_at(a->pool_terms + place, 1) : piece_at(a->terms + place, 0);
       }
-      UNROLL for (int t = 0; t < TERMS; t++) IN_PIECE(j) y.values[j] = fmaf(weights[t], terms[t].values[j], y.values[j]);
+      UNROLL for (int t = 0; t < TERMS; t++)
+        IN_PIECE(j) y.values[j] = fmaf(weights[t], terms[t].values[j], y.values[j]);
       STREAMS(s) IN_PIECE(j) {
         float value = x[s][round].values[j] = fmaf(gains[s], y.values[j], x[s][round].values[j]);
         squares[s][j] = fmaf(value, value, squares[s][j]);
@@ -106,7 +107,8 @@ KERNEL(add_and_norm, ResidualArgs) {
     STREAMS(s) {
       MY_PIECES(round, at) *(Piece *)(a->after + (i64)(own + s) * WIDTH + at) = x[s][round];
       // In one order for any TERMS, so that a stage may end anywhere.
-      UNROLL for (int half = PIECE / 2; half; half /= 2) for (int j = 0; j < half; j++) squares[s][j] += squares[s][j + half];
+      UNROLL for (int half = PIECE / 2; half; half /= 2)
+        for (int j = 0; j < half; j++) squares[s][j] += squares[s][j + half];
       sums[s] = squares[s][0];
     }
     add_up(sums);

@@ -52,9 +52,10 @@ INLINE void find_homes(const Layer *layer, const int *homeless, int count, i64 *
 // The last layer's planner has ended before this kernel starts, so it reads the cache's state before it waits. Warps
 // take different jobs where they can, since each then waits only for its own code to be fetched.
 KERNEL(route, RouteArgs) {
-  SHARED int choices[CAPACITY * CHOICES], wanted[EXPERTS], best_rank[EXPERTS], first_pair[EXPERTS];
-  SHARED int misses[EXPERTS], ranked[EXPERTS], miss_count, hit_counts[2], skip_count, disk_count, pair_count;
-  SHARED u16 turns[CAPACITY * CHOICES], hits[2][EXPERTS];
+  SHARED int choices[CAPACITY * CHOICES], wanted[EXPERTS], best_rank[EXPERTS], ranked[EXPERTS];
+  SHARED int miss_count, hit_counts[2], skip_count, disk_count, pair_count;
+  SHARED u16 turns[CAPACITY * CHOICES], first_pair[EXPERTS], misses[EXPERTS];
+  SHARED u16 hits[EXPERTS];  // those of several rows from the front, and the others from the back
   SHARED u64 slots[EXPERTS];
   SHARED i64 homes[EXPERTS];
   SHARED float weights[CAPACITY * CHOICES], priority[EXPERTS], shares[SHARES + 1];
@@ -75,8 +76,8 @@ KERNEL(route, RouteArgs) {
     FEW(n, SHARES + 1) shares[n] = a->shares[n];
     if (IN_WARP(-1)) {
       int start = latest(int, a->victims_used);
-      if (LANE == 0) queue.start = queue.used = start;
-      if (LANE == 0) miss_count = hit_counts[0] = hit_counts[1] = skip_count = disk_count = 0, pair_count = HAS_SHARED * rows;
+      if (LANE == 0) queue.start = queue.used = start, pair_count = HAS_SHARED * rows;
+      if (LANE == 0) miss_count = hit_counts[0] = hit_counts[1] = skip_count = disk_count = 0;
       if (GPU) LANES(i, NEAR)
         queue.slots[i] = latest(u64, layer->table + MAX(0, queue.experts[i] = a->victims[start + i]));
     }
@@ -93,7 +94,8 @@ KERNEL(route, RouteArgs) {
       int way = served[e] = !wanted[e] ? UNUSED : slots[e] ? HIT : best_rank[e] < skip_from ? POOL : SKIPPED;
       if (way == UNUSED) continue;
       first_pair[e] = fetch_add(&pair_count, wanted[e]);
-      if (way == HIT) hits[wanted[e] == 1][fetch_add(&hit_counts[wanted[e] == 1], 1)] = e;
+      if (way == HIT && wanted[e] > 1) hits[fetch_add(&hit_counts[0], 1)] = e;
+      else if (way == HIT) hits[EXPERTS - 1 - fetch_add(&hit_counts[1], 1)] = e;
       else if (way == SKIPPED) (void)fetch_add(&skip_count, 1);
       else misses[fetch_add(&miss_count, 1)] = e, (void)fetch_add(&disk_count, homes[e] < 0);
     }
@@ -130,8 +132,8 @@ KERNEL(route, RouteArgs) {
 
     // Copies come first in the GPU's list, so that they start first. Then come the jobs of several rows.
     if (IN_WARP(-1)) LANES(i, shared_jobs + hit_count) {
-      int first = i * SHARED_ROWS, hit = i - shared_jobs, alone = hit >= hit_counts[0];
-      int e = hit < 0 ? 0 : hits[alone][hit - alone * hit_counts[0]];
+      int first = i * SHARED_ROWS, hit = i - shared_jobs;
+      int e = hit < 0 ? 0 : hits[hit < hit_counts[0] ? hit : EXPERTS - hit_count + hit];
       a->gpu.jobs[linked + i] = i < shared_jobs ? job_of(a->shared_expert, 0, first, MIN(SHARED_ROWS, rows - first), 1)
                                                 : job_of(slots[e], 0, first_pair[e], wanted[e], 0);
     }

@@ -22,6 +22,10 @@ INLINE float gumbel(float uniform) { return -logf(-log1pf(-uniform)); }
 // More than `gumbel`, from the exponent alone. Few tokens could win even with this, and only they need the logarithms.
 INLINE float above_gumbel(float uniform) { return (127 - (int)(float_bits(uniform) >> 23)) * 0.7f; }
 
+INLINE int wants_mass(const SampleArgs *a, const SamplingArgs *how) {
+  return a->window->draft_floor > 0 || (how->temperature > 0 && how->top_p < 1 && how->top_k <= 0);
+}
+
 // Penalties count the drafts before a row as drawn. A slice's peak and mass let the second kernel skip most scores.
 KERNEL(score_tokens, SampleArgs) {
   int vocab = a->window->vocab, slices = CEIL(vocab, SLICE), parts = CEIL(slices, SLICES_A_TASK);
@@ -48,7 +52,7 @@ KERNEL(score_tokens, SampleArgs) {
         a->scores[row * SLICES * SLICE + at + i] = scores[j] = at + i < vocab ? scores[j] / warmth : -1e30f;
       OWN(j, i, SLICE) largest = MAX(largest, sortable(scores[j]));
       float peak = unsorted(warp_max(largest));
-      if (a->window->draft_floor > 0) OWN(j, i, SLICE) mass += exponential(scores[j] - peak);
+      if (wants_mass(a, &how)) OWN(j, i, SLICE) mass += exponential(scores[j] - peak);
       mass = warp_sum(mass);
       if (LANE == 0) a->peaks[row * SLICES + slice] = peak, a->masses[row * SLICES + slice] = mass;
     }
@@ -56,7 +60,7 @@ KERNEL(score_tokens, SampleArgs) {
 }
 
 // Raises the list's floor to where the filters cut it.
-INLINE void filter(Candidates *list, const SamplingArgs *how, float peak) {
+INLINE void filter(Candidates *list, const SamplingArgs *how, float peak, float mass) {
   u32 ties;
   if (how->top_k > 0) {
     Candidates peaks = {list->peaks, 0, CEIL(list->count, SLICE), -INFINITY};
@@ -64,10 +68,15 @@ INLINE void filter(Candidates *list, const SamplingArgs *how, float peak) {
     list->floor = cut_at(*list, how->top_k, 0, 0, &ties);
   }
   if (how->top_p < 1) {
-    float sum = 0;
-    CANDIDATES(token, score, *list) sum += exponential(score - peak); END_CANDIDATES
+    if (how->top_k > 0) {
+      mass = 0;
+      CANDIDATES(token, score, *list) mass += exponential(score - peak); END_CANDIDATES
+      mass = block_sum(mass);
+    } else {  // all the tokens below this together weigh less than what is cut
+      list->floor = peak + logf(mass * (1 - how->top_p) / list->count);
+    }
     const float whole = 2147483648.0f;  // integer weights add up the same in any order
-    list->floor = cut_at(*list, MAX(1u, (u32)(how->top_p * whole)), whole / block_sum(sum), peak, &ties);
+    list->floor = cut_at(*list, MAX(1u, (u32)(how->top_p * whole)), whole / mass, peak, &ties);
   }
   if (how->min_p > 0) list->floor = MAX(list->floor, peak + logf(how->min_p));
 }
@@ -85,12 +94,12 @@ KERNEL(draw_token, SampleArgs) {
     u32 best = 0, from_end = 1;
     EACH(slice, slices) peaks[slice] = a->peaks[row * SLICES + slice], best = MAX(best, sortable(peaks[slice]));
     float peak = unsorted(block_max(best)), mass = 0;
-    if (a->window->draft_floor > 0) {
+    if (wants_mass(a, &how)) {
       EACH(slice, slices) mass += a->masses[row * SLICES + slice] * exponential(peaks[slice] - peak);
       mass = block_sum(mass);
     }
     Candidates list = {a->scores + row * SLICES * SLICE, peaks, vocab, how.temperature > 0 ? -INFINITY : peak};
-    if (how.temperature > 0) filter(&list, &how, peak);
+    if (how.temperature > 0) filter(&list, &how, peak, mass);
     best = 0;
     CANDIDATES(token, score, list) {
       float uniform = uniform_noise(how.seed, position, token);

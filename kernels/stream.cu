@@ -8,7 +8,8 @@
 
 KERNEL(choose_experts, RouteArgs) {
   int rows = a->window->rows;
-  TASKS(task, CEIL(rows, 32)) WARPS(item, MIN(32, rows - 32 * task)) choose(a, 32 * task + item, a->choices, a->weights);
+  TASKS(task, CEIL(rows, 32)) WARPS(item, MIN(32, rows - 32 * task))
+    choose(a, 32 * task + item, a->choices, a->weights);
 }
 
 // Lists the jobs by expert. gpu.count gets where each half's jobs start and end.

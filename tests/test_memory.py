@@ -12,6 +12,7 @@ import strata_nb as strata
 from strata_nb.engine.settings import KV_BITS
 from strata_nb.model.attention import Attention
 from strata_nb.model.config import RandomWeights, small_config
+from strata_nb.model.draft import write_small_model
 from strata_nb.ops.device import KvLayout, standalone
 from strata_nb.ops.memory import Extent
 from strata_nb.ops.products import receive
@@ -87,6 +88,19 @@ def test_unused_context_takes_no_slots_and_a_long_chunk_gives_back_what_it_borro
         assert device.extent == Extent(2048).alone() and stage.cache.slots == engine.store.count
         assert stage.fit((2048,), rows=128) == stage.cache.slots == 0 and device.extent.streaming
         assert stage.fit((2048,), rows=0) == engine.store.count and device.extent == Extent(2048).alone()
+
+
+def test_a_long_chunk_borrows_the_drafters_slots_first(tmp_path):
+    path = write_small_model(tmp_path / "model.gguf", mtp=True, block_count=2, **{"ple.layers": np.zeros(0, "i4")})
+    with load_on("emulated", path, context=4096) as engine:
+        (stage,), store = engine.stages, engine.store
+        assert len(stage.cache.arenas) == 2
+        for borrowed, trunk_is_whole in [(6, True), (24, False), (0, True)]:
+            stage.slots_at = lambda extent, borrowed=borrowed: store.count - borrowed * bool(extent.rows)
+            slots = stage.fit((2048,), rows=128)
+            trunk, drafter = stage.cache.resident.reshape(2, -1)
+            assert trunk.all() == trunk_is_whole and drafter.any() == trunk_is_whole and drafter.all() == (not borrowed)
+            assert -store.sizes.max() < store.sizes[stage.cache.resident].sum() - slots * store.sizes.mean() <= 0
 
 
 @pytest.mark.gpu

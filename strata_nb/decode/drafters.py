@@ -136,13 +136,14 @@ class Pacer:
         with_steps, now, tokens = drafter == "mtp", self.windows, self._counts_for(drafter).tokens()
         failed, held = (self.costs[end, with_steps].seconds(now) for end in ("failed", "held"))
         known = self.costs[texts, with_steps].seconds(now) or self.costs[texts, not with_steps].seconds(now)
-        known = known or {first: seconds for (first, _), seconds in failed.items() if texts == 1}
         seconds = _all_widths(known or {1: 1.0}, texts) + self._stalls[0] / self._stalls[1] * texts * np.arange(
             1, WINDOW_ROWS + 1
         )
         widths = [min(self.width, most)] if self.width else range(1, most + 1)
         whole, cut = {(width, 0): tokens[width - 1] / seconds[width - 1] for width in widths}, {}
         if self.parts != 1 and texts == 1 and (known or self.parts):
+            if failed:  # a cut that has been tried says most about the others
+                seconds = _all_widths({first: each for (first, _), each in failed.items()}, texts)
             for first in (width for width in widths if 1 < width < most and (self.width or 2 * width <= WINDOW_ROWS)):
                 chance = tokens[first] - tokens[first - 1]
                 for width in {min(2 * first + more, most) for more in range(1 if self.width else 2)}:

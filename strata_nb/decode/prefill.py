@@ -8,6 +8,7 @@ __all__ = ['room_for_chunks', 'chunk_ends', 'make_room', 'read_prompt', 'read_lo
 # %% ../../nbs/decode/06_prefill.ipynb #ffa04217
 import math
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -61,7 +62,7 @@ def make_room(windows: Windows, slot: int, start: int, cuts: Sequence[int], posi
 def read_prompt(
     prefixes: Prefixes, slot: int, prompt: np.ndarray, positions: int, ends_message: frozenset[int]
 ) -> Iterator[None]:
-    """Read `prompt` from where the slot stands, and yield after each chunk but the last."""
+    """Read `prompt` from where the slot stands, and yield after each chunk but the last. The chunks keep their room."""
     windows, start = prefixes.windows, prefixes.windows.texts[slot].position
     marks = (np.flatnonzero(np.isin(prompt, list(ends_message)))[-2:] + 1).tolist() or [len(prompt)]
     marks = [mark for mark in marks if mark > start and prefixes.state_bytes]
@@ -76,7 +77,6 @@ def read_prompt(
                 prefixes.checkpoint(slot, prompt[:end])
             bar.update(end - first)
         windows.drain()
-    windows.fit(rows=0)
 
 # %% ../../nbs/decode/06_prefill.ipynb #a49649dd
 def _start_afresh(prefixes: Prefixes, ids: list[int]) -> int:
@@ -91,9 +91,12 @@ def read_logits(prefixes: Prefixes, ids: list[int], window: int | None) -> torch
     windows, slot, count = prefixes.windows, _start_afresh(prefixes, ids), len(ids)
     ends = [*range(window, count, window), count] if window else chunk_ends(windows, slot, 0, [count], count)
     make_room(windows, slot, 0, ends, count)
-    out = torch.empty(count, windows.shape.vocab)
-    for first, end in zip([0, *ends], ends, strict=False):
-        out[first:end] = windows.logits(slot, end - first)
+    if len(ends) == 1:
+        out = windows.logits(slot, count)
+    else:
+        out = torch.empty(count, windows.shape.vocab)
+        for first, end in pairwise([0, *ends]):
+            out[first:end] = windows.logits(slot, end - first)
     windows.fit(rows=0)
     return out
 

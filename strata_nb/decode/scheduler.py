@@ -53,6 +53,8 @@ class Scheduler:
         yield from read_prompt(self.prefixes, slot, prompt, positions, self.ends_message)
         stats.prefilled, stats.prefill_tps = len(prompt) - start, (len(prompt) - start) / (time.perf_counter() - began)
         stats.expert_cache, generation.totals = windows.slots, Totals()
+        yield  # the first token need not wait for the cache to get its memory back
+        windows.fit(rows=0)
 
     def _queue_window(self) -> bool:
         """Queue one more window, if that can be done now."""

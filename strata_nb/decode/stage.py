@@ -131,15 +131,18 @@ class Room:
             extent = roomy  # the cache has no use for what would be freed
         if (slots := min(self.wanted_slots, self.slots_at(extent))) < 0:
             raise BudgetError(f"There is no room for {sum(texts):,} tokens of text.")
-        if (extent, slots) != (self.device.extent, self.cache.slots):
+        without_chunks = min(self.wanted_slots, self.slots_at(self._extent(texts, 0))) if rows else 0
+        shares = self.cache.shares(slots, lent_from=without_chunks)
+        resized = (slots, shares) != (self.cache.slots, [arena.slots for arena in self.cache.arenas])
+        if resized or extent != self.device.extent:
             self.device.stretch(extent, grow=False)
-            if slots != self.cache.slots:
-                self.refill(slots)
+            if resized:
+                self.refill(slots, shares=shares)
             self.device.stretch(extent)
         return slots
 
-    def refill(self, slots: int, wanted: np.ndarray | None = None) -> None:
-        self.placement.resize(slots, wanted)
+    def refill(self, slots: int, wanted: np.ndarray | None = None, shares: list[int] | None = None) -> None:
+        self.placement.resize(slots, wanted, shares)
         self._refilled = self.cache.resident
 
     def resident(self) -> np.ndarray:
@@ -273,15 +276,15 @@ class Stage(Room):
 
     def logits(self, name: str, rows: int) -> np.ndarray:
         """What the last window left in the recording's buffer of that name. It must have been collected."""
-        recording, parts = self.recording, []
+        recording, out = self.recording, torch.empty(rows, self.recording.model.vocab)
         head: Hashable = "head", recording.size_for(rows)
         for first in range(0, rows, WINDOW_ROWS):
             count = min(WINDOW_ROWS, rows - first)
             if rows > WINDOW_ROWS:
                 recording.programs[head].field("head_first")[:2].copy_(torch.tensor([first, count]).int())
                 self._replays[head]()
-            parts.append(recording.logits[name][:count].cpu() / recording.model.logit_scale)
-        return torch.cat(parts).numpy()
+            out[first : first + count] = recording.logits[name][:count]
+        return (out if recording.model.logit_scale == 1 else out.div_(recording.model.logit_scale)).numpy()
 
     def settle(self) -> None:
         """Wait for the device, and forget the windows in flight: Stop may have struck between any two lines."""

@@ -140,9 +140,26 @@ class Cache:
                 places = self._deal(arena.layers[np.argsort(-best, kind="stable")])
             queues[places[:count]] = victims[first : first + count]
 
-    def resize(self, slots: int, wanted: np.ndarray | None = None) -> None:
+    def shares(self, slots: int, lent_from: int = 0) -> list[int]:
+        """Each arena's slots. A cache of `lent_from` that makes room for a long chunk takes the drafter's first."""
+        members, sizes = [len(each.members) for each in self.arenas], np.array([each.size for each in self.arenas])
+        shares, busy = (
+            share_slots(members, slots),
+            np.array([each.layers[0] < len(self.store.span) for each in self.arenas]),
+        )
+        if lent_from > slots and not busy.all():
+            room, most = shares @ sizes, share_slots(members, lent_from) * busy
+            kept = min(room, most @ sizes)
+            shares = np.where(busy, most * kept // max(most @ sizes, 1), (room - kept) // sizes)
+        return shares.tolist()
+
+    def hold(self, residents: np.ndarray) -> None:
+        """Hold exactly these experts."""
+        self.resize(int(residents.sum()), residents, [int(residents[arena.members].sum()) for arena in self.arenas])
+
+    def resize(self, slots: int, wanted: np.ndarray | None = None, shares: list[int] | None = None) -> None:
         """Hold `slots` experts: those it has, or given scores, the most `wanted`. No window may be in flight."""
-        shares = share_slots([len(arena.members) for arena in self.arenas], slots).tolist()
+        shares = shares or self.shares(slots)
         addresses = self.table.cpu().numpy().copy()
         self.table.zero_()  # so that, if this is interrupted, no entry points at freed memory
         self.slots = 0
@@ -159,11 +176,13 @@ class Cache:
 
     def _fill(self, arena: Arena, places: np.ndarray, wanted: np.ndarray | None) -> None:
         """Give the best of the absent the free slots. `places` has each member's slot, or -1."""
+        if wanted is None and np.count_nonzero(places >= 0) == arena.slots:
+            return
         ranks = [self._last_wanted, self.scores] if wanted is None else [self._last_wanted]
         best = np.lexsort((arena.members % self.store.per_layer, *(-rank[arena.members] for rank in ranks)))
         if wanted is not None:
             places[best[arena.slots :]] = -1
-        free = np.setdiff1d(np.arange(arena.slots), places)
+        free = np.flatnonzero(np.bincount(places[places >= 0], minlength=arena.slots) == 0)
         coming = best[places[best] < 0][: len(free)]
         places[coming] = free
         if len(self.store.memory):

@@ -20,8 +20,8 @@ from ..ops.compile import ffi
 from ..ops.device import Device, Program, standalone
 from ..ops.products import Activations, activations, courier
 
-# %% ../../nbs/experts/04_jobs.ipynb #01d3a7bc
-_STAGED_COLUMNS = 18432  # of all its rows together, that a block has room for in shared memory
+# %% ../../nbs/experts/04_jobs.ipynb #e7e12f72
+_STAGED_COLUMNS = 16384  # of all its rows together, that a block has room for in shared memory
 
 
 class Jobs(NamedTuple):
@@ -68,10 +68,7 @@ def run_experts(
     constants |= {"WIDTH": args["hidden"].width, "CHOICES": out.shape[1]}
     constants["ROWS"] = min(constants["ROWS"], max(1, _STAGED_COLUMNS // max(x.width, constants["WIDTH"])))
     program.launch("experts_up.cu:experts_up", max(1, blocks - 1), constants, args, ups)  # the planner has a block too
-    args = args | {
-        "rehearsing": blocks // 4,
-        "scratch_bytes": size * 2 // 5 // 16 * 16,
-    }  # five small blocks for two large ones
+    args = args | {"scratch_bytes": size * 2 // 5 // 16 * 16}  # five small blocks for two large ones
     program.launch("experts_down.cu:experts_down", blocks * 5 // 2, constants, args, downs)
 
 # %% ../../nbs/experts/04_jobs.ipynb #18dae3a6

@@ -125,9 +125,9 @@ class Placement:
         self.orders[turn].priority.numpy()[:] = self.cache.scores
         self.cache.write_queues(self.orders[turn].queues.numpy(), rows, churn)
 
-    def resize(self, slots: int, wanted: np.ndarray | None = None) -> None:
+    def resize(self, slots: int, wanted: np.ndarray | None = None, shares: list[int] | None = None) -> None:
         """Resize the cache, and start both turns' orders afresh."""
-        self.cache.resize(slots, wanted)
+        self.cache.resize(slots, wanted, shares)
         self.restart(churn_of(self.cache.policy))
 
     def restart(self, churn: float) -> None:

@@ -158,10 +158,13 @@ class _Run:
         if not afresh and (window.refilled is None or self.slots is not None):
             return False
         recorded = np.zeros(self.trace.count) if window.refilled is None else window.refilled
-        wanted = self.profile if afresh and self.profile is not None else recorded if afresh or same_cache else None
+        wanted = self.profile if afresh and self.profile is not None else recorded if afresh else None
         if afresh:
             cache.scores = np.zeros_like(cache.scores)
-        cache.resize(int(recorded.sum()) if self.slots is None else self.slots, wanted)
+        if same_cache:
+            cache.hold(recorded)
+        else:
+            cache.resize(int(recorded.sum()) if self.slots is None else self.slots, wanted)
         planner.placement.restart(window.churn if same_cache else churn_of(cache.policy))
         return True
 
@@ -183,7 +186,7 @@ class _Run:
                 planner.cache.policy = _make(self.policy or window.policy)
             self._refill(planner, window, at == 0, same_cache)
             if same_cache and window.left is not None:
-                planner.cache.resize(planner.cache.slots, window.left)
+                planner.cache.hold(window.left)
                 yield counts_of(window.routing.visits)
             else:
                 yield planner.plan(at % 2, window, self._shares(window, same_cache))

@@ -39,7 +39,7 @@ def causal_conv(x: torch.Tensor, taps: Tensor, dilation: int = 1) -> torch.Tenso
     return torch.stack([padded[tap * dilation :][: len(x)] * weight for tap, weight in enumerate(kernel.T)]).sum(0)
 
 
-_COUPLINGS = 1152  # bytes for 16 rows of a head: see deltanet_scan.cu
+_COUPLINGS = 1152  # the bytes of deltanet_scan.cu's struct, for 16 rows of a head
 
 
 class DeltaNet:

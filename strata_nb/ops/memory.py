@@ -44,10 +44,11 @@ class Need(NamedTuple):
     slot: int | None = None  # the text that it belongs to
 
     def at(self, extent: Extent) -> int:
-        extent = extent._replace(positions=extent.length(self.slot))
-        positions = max(0, min(extent.positions, self.last) - self.first)
-        size = self.fixed + self.per_row * extent.rows + math.ceil(self.per_position * positions)
-        return size if getattr(extent, self.when) else 0
+        length = extent.length(self.slot)
+        if not (length if self.when == "positions" else getattr(extent, self.when)):
+            return 0
+        positions = max(0, min(length, self.last) - self.first)
+        return self.fixed + self.per_row * extent.rows + math.ceil(self.per_position * positions)
 
 # %% ../../nbs/ops/02_memory.ipynb #9ca07439
 PAGE = 2 << 20  # the least that a GPU maps
