@@ -1,6 +1,6 @@
 """Every figure of the benchmarks page that needs a card, measured on the twin of Flash-Next.
 
-    python benchmarks/flash_next.py [STAGE ...] [--scratch /dev/shm] [--disk DIR] [--folder DIR]
+    python benchmarks/flash_next.py [STAGE ...] [--scratch /dev/shm] [--disk DIR] [--folder DIR] [--llama PROGRAM]
 
 The twin is written to `scratch`, which needs 50 GB, and the engine needs as much RAM again. Each measurement is a
 sweep, saved as JSON. What a stage cost in time and memory goes into STAGE.json.
@@ -14,8 +14,10 @@ import resource
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import partialmethod
 from pathlib import Path
 from unittest import mock
 
@@ -27,21 +29,25 @@ from strata_nb.engine.settings import Settings
 from strata_nb.lab.bench import bench, walk
 from strata_nb.lab.rig import environment
 from strata_nb.lab.sweep import digest
+from strata_nb.ops.gpu import Gpu
 from strata_nb.weights.gguf import LazyTensor, ModelFile, write_gguf
 
 HERE = Path(__file__).parent
+SEED = "7"  # the kernels were tuned on seed 0
+PACKS = {name: ("--pack", name) for name in ("Q2_0", "IQ2_XS", "IQ3_S")} | {"IQ3_XXS": ()}
+PACKS["UD-IQ4_XS"] = ("--pack", "UD-IQ4_XS", "--layers", "32")  # with all 48, file and store would not both fit in RAM
 TABLE, TABLE_HEADS = "per_layer_token_embd.weight", 20_000_003 + 2 * np.arange(16, dtype="u8")
 
 
 class Stages:
-    def __init__(self, wanted, scratch, disk, folder):
-        self.twin, self.folder = scratch / "twin.gguf", folder
+    def __init__(self, wanted, scratch, disk, folder, llama=None):
+        self.twin, self.folder, self.llama = scratch / "twin.gguf", folder, llama
         self.table, self.on_disk = disk / "twin-table.gguf", disk / "twin.gguf"
         self.wanted, self._written = wanted, None
 
     def write_twin(self, *flags):
         if self._written != flags:
-            subprocess.run([sys.executable, HERE / "twin.py", self.twin, *flags], check=True)
+            subprocess.run([sys.executable, HERE / "twin.py", self.twin, "--seed", SEED, *flags], check=True)
             self._written = flags
 
     @contextmanager
@@ -92,9 +98,13 @@ class Stages:
 
     def all(self):
         self.write_twin()
-        with self.engine("all", context=33792) as engine:
+        with first_load(), self.engine("all", context=33792) as engine:
             self.protocol("all", engine)
             self.prompts("all", engine)
+            if "interfaces" in self.wanted:
+                from interfaces import interfaces
+
+                self.save("interfaces", interfaces(engine))
 
     def small(self):
         self.write_twin()
@@ -137,10 +147,34 @@ class Stages:
                 self.walks("24GiB-1M", engine, (1 << 20) - 128, 128, [0], spec=1)
 
     def packs(self):
-        for pack in ("Q2_0", "IQ2_XS", "IQ3_S", "UD-IQ4_XS"):
-            self.write_twin("--pack", pack, "--layers", "32" if pack == "UD-IQ4_XS" else "48")
+        for pack in ("IQ2_XS", "IQ3_S"):
+            self.write_twin(*PACKS[pack])
             with self.engine(pack, vram="12GiB", context=4608) as engine:
                 self.walks(f"{pack}-12GiB", engine, 4096, 256, [20000])
+
+    def versus(self, packs=("IQ3_XXS", "Q2_0", "UD-IQ4_XS")):
+        """Beside llama.cpp, at 12 GiB. Our figure for IQ3_XXS is that of the stage `small`."""
+        import llama_cpp
+
+        for pack in packs:
+            self.write_twin(*PACKS[pack])
+            if pack != "IQ3_XXS":
+                with self.engine(pack, vram="12GiB", context=4608) as engine:
+                    self.keep(f"{pack}-12GiB", bench(engine))
+            theirs = llama_cpp.measure(self.llama, self.twin, llama_cpp.flags_for_12_gib(ModelFile(self.twin)))
+            print(" ", pack, "llama.cpp", theirs, flush=True)
+            self.save(f"{pack}-llama.cpp", theirs)
+
+    def formats(self):
+        from formats import format_rates
+
+        with closing(Gpu()) as card:
+            self.save("formats", format_rates(card))
+
+    def architectures(self):
+        from architectures import architecture_speeds
+
+        self.save("architectures", architecture_speeds())
 
     def batch(self):
         """Four streams against one, each with a prompt of the protocol. Then the same engine behind the server."""
@@ -185,11 +219,11 @@ class Stages:
             self.save("split", {"device": engine.device.name, **record, "timelines": timelines})
 
     def two_budgets(self):
-        """Two stages of 12 GiB against one. They share the card's link and multiprocessors, so they take turns."""
-        self.write_twin("--pack", "UD-IQ4_XS", "--layers", "32")
-        for name, device in {"UD-one": 0, "UD-two": [0, 0]}.items():
-            with self.engine(name, device=device, vram="12GiB", context=4608) as engine, reports_of(engine) as reports:
-                self.keep(f"{name}-default", bench(engine))
+        """Two stages of 12 GiB, to set beside the one of `versus`. They share the card's link, so they take turns."""
+        self.write_twin(*PACKS["UD-IQ4_XS"])
+        with self.engine("UD-two", device=[0, 0], vram="12GiB", context=4608, pipeline_windows=1) as engine:
+            with reports_of(engine) as reports:
+                self.keep("UD-two-default", bench(engine))
         seconds = [hand_off(report) for report in reports]
         self.save("UD-hand-off", {"median_seconds": np.median(seconds), "99th_percentile": np.quantile(seconds, 0.99)})
         print("  hand-off", np.quantile(seconds, [0.5, 0.99]), flush=True)
@@ -204,13 +238,36 @@ class Stages:
             self.walks("low-ram-4K", engine, 4096, 512, [20000])
             self.save("low-ram-logits", {"digest": logits_digest(engine), "in_ram": engine.plan.in_ram})
 
-    def older_cards(self):
-        """The kernels of an RTX 30 and of a V100, on this card."""
+    def older_cards(self, paths=("RTX30", "V100")):
+        """The kernels of an RTX 30 and of a V100, on this card, with the slots that each budget gave its own."""
         self.write_twin()
-        for name, architecture in {"RTX30": "86", "V100": "70"}.items():
-            with mock.patch.dict(os.environ, STRATA_NB_ARCHITECTURE=architecture):
-                with self.engine(f"{name}-path", vram="12GiB", context=4608) as engine:
-                    self.walks(f"{name}-path-12GiB", engine, 64, 512, [20000], warmups=walk(0, 64))
+        slots = {vram: self.slots_at(vram) for vram in ("12GiB", "24GiB")} | {"all": "auto"}
+        for name in paths:
+            with forced(name), self.engine(f"{name}-path", context=4608) as engine:
+                for vram, count in slots.items():
+                    engine.tune(expert_cache=count)
+                    self.walks(f"{name}-path-{vram}", engine, 4096, 512, [20000], warmups=[walk(0, 64)])
+
+    def slots_at(self, vram):
+        return int(strata.Results.open(self.folder / f"{vram}-default.json").arms[0].median("expert_cache"))
+
+    def throttled(self):
+        """The RTX 30's kernels, with a host like a desktop's."""
+        self.write_twin()
+        with forced("RTX30"), mock.patch.object(Gpu, "__init__", partialmethod(Gpu.__init__, instructions="avx2")):
+            with self.engine("throttled", vram="12GiB", link_gbs=25, pool_workers=6, context=4608) as engine:
+                self.keep("throttled-default", bench(engine))
+
+
+def forced(path):
+    return mock.patch.dict(os.environ, STRATA_NB_ARCHITECTURE={"RTX30": "86", "V100": "70"}[path])
+
+
+@contextmanager
+def first_load():
+    """As on a new machine, no kernel has been compiled."""
+    with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, STRATA_NB_CACHE=empty):
+        yield
 
 
 @contextmanager
@@ -265,20 +322,22 @@ def write_table(path, small):
     write_gguf(path, {}, [LazyTensor(TABLE, small.format, (rows, small.shape[1]), pieces)])
 
 
-STAGES = ["all", "small", "lab", "medium", "packs", "poor_drafts", "million", "disk"]
-STAGES += ["batch", "halves", "two_budgets", "older_cards", "low_ram"]
+STAGES = ["all", "interfaces", "small", "lab", "medium", "batch", "halves", "older_cards", "throttled", "versus"]
+STAGES += ["two_budgets", "packs", "formats", "architectures", "poor_drafts", "million", "disk", "low_ram"]
+WITHIN = {"interfaces": "all", "lab": "small", "million": "poor_drafts"}  # these run inside other stages
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("stages", nargs="*", help=f"Of {', '.join(STAGES)}. lab is in small, million in poor_drafts.")
+    parser.add_argument("stages", nargs="*", help=f"Of {', '.join(STAGES)}. Some need another: {WITHIN}.")
     parser.add_argument("--scratch", type=Path, default=Path("/dev/shm"))
     parser.add_argument(
         "--disk", type=Path, default=Path("."), help="For an n-gram table of 28.8 GB, and for the twin."
     )
     parser.add_argument("--folder", type=Path, default=HERE / "results/h200")
+    parser.add_argument("--llama", default="llama-server", help="See llama_cpp.py for how to build it.")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    stages = Stages(arguments.stages or STAGES, arguments.scratch, arguments.disk, arguments.folder)
+    stages = Stages(arguments.stages or STAGES, arguments.scratch, arguments.disk, arguments.folder, arguments.llama)
     for stage in stages.wanted:
-        if stage not in ("lab", "million"):
+        if stage not in WITHIN:
             getattr(stages, stage)()

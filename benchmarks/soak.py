@@ -79,6 +79,7 @@ def soak(engine, seconds, seed=0):
         engine.reset()
         counts["wrong logits"] += not torch.equal(engine.logits(prompts[8]), logits)
         samples.append(held(engine) | {"threads": psutil.Process().num_threads()})
+        print(f"{time.monotonic() - began:.0f} s: {dict(counts)} {samples[-1]}", flush=True)
     return {"seconds": time.monotonic() - began, **counts, "samples": samples}
 
 

@@ -91,16 +91,16 @@ def test_unused_context_takes_no_slots_and_a_long_chunk_gives_back_what_it_borro
 
 
 def test_a_long_chunk_borrows_the_drafters_slots_first(tmp_path):
-    path = write_small_model(tmp_path / "model.gguf", mtp=True, block_count=2, **{"ple.layers": np.zeros(0, "i4")})
+    path = write_small_model(tmp_path / "model.gguf", mtp=True, block_count=4)
     with load_on("emulated", path, context=4096) as engine:
         (stage,), store = engine.stages, engine.store
-        assert len(stage.cache.arenas) == 2
+        assert [3] in [arena.layers.tolist() for arena in stage.cache.arenas]
         for borrowed, trunk_is_whole in [(6, True), (24, False), (0, True)]:
             stage.slots_at = lambda extent, borrowed=borrowed: store.count - borrowed * bool(extent.rows)
             slots = stage.fit((2048,), rows=128)
-            trunk, drafter = stage.cache.resident.reshape(2, -1)
+            trunk, drafter = np.split(stage.cache.resident, [-store.per_layer])
             assert trunk.all() == trunk_is_whole and drafter.any() == trunk_is_whole and drafter.all() == (not borrowed)
-            assert -store.sizes.max() < store.sizes[stage.cache.resident].sum() - slots * store.sizes.mean() <= 0
+            assert store.sizes[stage.cache.resident].sum() / store.sizes.mean() == pytest.approx(slots - 1, abs=2)
 
 
 @pytest.mark.gpu
