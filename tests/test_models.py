@@ -5,8 +5,8 @@ import pytest
 import torch
 from devices import CUDA, HERE, load_on, row_errors
 
-from strata_nb.model.draft import write_small_model
 from strata_nb.model.deltanet import delta_rule
+from strata_nb.model.draft import write_small_model
 from strata_nb.ops.products import floats
 
 FIXTURES = HERE / "fixtures"

@@ -57,14 +57,15 @@ def run_experts(
     program: Program, work: Jobs, ffns: Sequence[Ffn], x: Activations, out: torch.Tensor, scratch: torch.Tensor | None
 ) -> None:
     """Record the jobs' experts. A GPU needs `scratch`, a row for each of its blocks."""
-    blocks, size = (1, 0) if scratch is None else scratch.shape
-    args = expert_args(program, work, ffns, x, out) | {"scratch": scratch, "scratch_bytes": size}
+    args = expert_args(program, work, ffns, x, out)
     ups, downs = [each.format for ffn in ffns for each in ffn[:2]], [ffn.down.format for ffn in ffns]
     constants = {"ROWS": program.rows_at_once(min(program.rows, 4)), "HIDDEN": x.width}  # few experts have more rows
-    if program.on_pool or not program.device.is_gpu:
+    if scratch is None or not program.device.is_gpu:
         program.launch("experts.c:experts_up", 1, constants, args, ups)
         program.launch("experts.c:experts_down", 1, constants, args, downs)
         return
+    blocks, size = scratch.shape
+    args |= {"scratch": scratch, "scratch_bytes": size}
     constants |= {"WIDTH": args["hidden"].width, "CHOICES": out.shape[1]}
     constants["ROWS"] = min(constants["ROWS"], max(1, _STAGED_COLUMNS // max(x.width, constants["WIDTH"])))
     program.launch("experts_up.cu:experts_up", max(1, blocks - 1), constants, args, ups)  # the planner has a block too
