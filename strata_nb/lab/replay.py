@@ -158,10 +158,10 @@ class _Run:
         if not afresh and (window.refilled is None or self.slots is not None):
             return False
         recorded = np.zeros(self.trace.count) if window.refilled is None else window.refilled
-        wanted = self.profile if afresh and self.profile is not None else recorded if afresh else None
+        wanted = self.profile if afresh and self.profile is not None else recorded if afresh or same_cache else None
         if afresh:
             cache.scores = np.zeros_like(cache.scores)
-        if same_cache:
+        if wanted is recorded and self.slots is None:
             cache.hold(recorded)
         else:
             cache.resize(int(recorded.sum()) if self.slots is None else self.slots, wanted)
