@@ -243,10 +243,10 @@ class Stages:
         self.write_twin()
         slots = {vram: self.slots_at(vram) for vram in ("12GiB", "24GiB")} | {"all": "auto"}
         for name in paths:
-            with forced(name), self.engine(f"{name}-path", context=4608) as engine:
+            with forced(name), self.engine(f"forced/{name}-path", context=4608) as engine:
                 for vram, count in slots.items():
                     engine.tune(expert_cache=count)
-                    self.walks(f"{name}-path-{vram}", engine, 4096, 512, [20000], warmups=[walk(0, 64)])
+                    self.walks(f"forced/{name}-path-{vram}", engine, 4096, 512, [20000], warmups=[walk(0, 64)])
 
     def slots_at(self, vram):
         return int(strata.Results.open(self.folder / f"{vram}-default.json").arms[0].median("expert_cache"))
@@ -255,8 +255,8 @@ class Stages:
         """The RTX 30's kernels, with a host like a desktop's."""
         self.write_twin()
         with forced("RTX30"), mock.patch.object(Gpu, "__init__", partialmethod(Gpu.__init__, instructions="avx2")):
-            with self.engine("throttled", vram="12GiB", link_gbs=25, pool_workers=6, context=4608) as engine:
-                self.keep("throttled-default", bench(engine))
+            with self.engine("forced/throttled", vram="12GiB", link_gbs=25, pool_workers=6, context=4608) as engine:
+                self.keep("forced/throttled-default", bench(engine))
 
 
 def forced(path):
@@ -336,7 +336,7 @@ if __name__ == "__main__":
     parser.add_argument("--folder", type=Path, default=HERE / "results/h200")
     parser.add_argument("--llama", default="llama-server", help="See llama_cpp.py for how to build it.")
     arguments = parser.parse_args()
-    arguments.folder.mkdir(parents=True, exist_ok=True)
+    (arguments.folder / "forced").mkdir(parents=True, exist_ok=True)
     stages = Stages(arguments.stages or STAGES, arguments.scratch, arguments.disk, arguments.folder, arguments.llama)
     for stage in stages.wanted:
         if stage not in WITHIN:

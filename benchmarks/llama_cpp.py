@@ -55,8 +55,12 @@ def one_run(url, start, prompt, tokens):
     }
 
 
-def measure(program, path, flags, runs=3, prompt=4096, tokens=512):
-    port, began = free_port(), time.perf_counter()
+def vram_in_use():
+    return int(subprocess.check_output(["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"])) << 20
+
+
+def measure(program, path, flags, runs=2, prompt=4096, tokens=512):
+    port, before, began = free_port(), vram_in_use(), time.perf_counter()
     url, command = f"http://127.0.0.1:{port}", [program, "-m", path, *flags, "--host", "127.0.0.1", "--port", str(port)]
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
@@ -66,8 +70,8 @@ def measure(program, path, flags, runs=3, prompt=4096, tokens=512):
             wait_for(url, server, log)
             load_seconds = time.perf_counter() - began
             _, *timed = (one_run(url, 20000 * run, prompt, tokens) for run in range(runs + 1))
-            used = subprocess.check_output(["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"])
+            vram = {"vram_bytes": vram_in_use(), "vram_bytes_before": before}  # the caller may hold a CUDA context
         finally:
             server.kill()
     summary = {name: statistics.median(run[name] for run in timed) for name in ("decode_tps", "prefill_tps")}
-    return {"flags": flags, "load_seconds": load_seconds, "vram_bytes": int(used) << 20, **summary, "runs": timed}
+    return {"flags": flags, "load_seconds": load_seconds, **vram, **summary, "runs": timed}

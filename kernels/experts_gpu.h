@@ -1,4 +1,5 @@
-// What the two kernels of a window's experts share. Constants: those of experts.h, and WIDTH (the most hidden units).
+// What the two kernels of a window's experts share. Constants: those of experts.h, CHOICES (a row's experts), and WIDTH
+// (the most hidden units).
 #pragma once
 #define ROW_STEP 1
 #define INPUTS_ARE_SHARED

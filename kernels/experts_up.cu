@@ -34,6 +34,15 @@ INLINE void note_tasks(const ExpertArgs *a, Task *noted, int round, bool live) {
   task->first = job.first, task->tile = tile, task->shared = job.shared, task->swaps = job.swaps;
 }
 
+// A warp turns one row's runs of gate and then of up into 32 hidden units.
+INLINE void finish_hidden(const ExpertArgs *a, Sums *runs, int r, int place, int tile) {
+  float gate, hidden;
+  total(runs, UP_WAYS, r, &gate);
+  total(runs + UP_WAYS, UP_WAYS, r, &hidden);
+  hidden *= silu(gate);
+  publish(&a->hidden, place, tile, &hidden);
+}
+
 // A task copies the tiles of a missed expert itself: so the link starts at once, and hits are computed meanwhile.
 // While the planner still runs, it rehearses a task on scratch space, which brings its code into the caches.
 // No later kernel starts until the planner has ended, so they may read what it wrote before they wait.

@@ -2,6 +2,9 @@
 
 from pathlib import Path
 
+from collections import Counter
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +12,7 @@ from devices import CUDA, HERE, load_on, oracle, row_errors
 
 import strata_nb as strata
 from strata_nb.decode.drafters import Pacer, lookup
+from strata_nb.decode.stage import Result
 from strata_nb.decode.scheduler import DRAFT_VOCAB, draft_vocab
 
 FIXTURES = HERE / "fixtures"
@@ -91,6 +95,24 @@ def test_an_unsure_drafter_stops(engine):
 def test_auto_gives_up_on_a_useless_drafter(engine):
     engine.tune(spec="auto", drafter="mtp")
     assert engine.generate(PROMPT, 240, **SAMPLED).stats.drafted < 240
+
+
+@pytest.mark.parametrize(
+    ("right", "parts", "best"), [(0.78, 1, (4, 0)), (0.97, 1, (8, 0)), (0.02, 1, (1, 0)), (0.78, None, (8, 4))]
+)
+def test_auto_finds_the_fastest_width_and_cut(right, parts, best):
+    """The times are like those of two halves of an H200, in milliseconds. A fifth row costs far more than a fourth."""
+    whole = dict(enumerate([4.8, 6.3, 7.1, 8.0, 10.9, 11.6, 12.3, 13.0], 1))
+    pacer, rng, chosen = Pacer(True, None, None, 10, parts), np.random.default_rng(0), Counter()
+    for _ in range(400):
+        drafter, (rows,), _, cut = pacer.choose([np.array([1])], [8])
+        tokens = min(rows, rng.geometric(1 - right))
+        time = max(whole[cut], whole[rows - cut] - 0.5) + 0.4 + 3.6 * (tokens > cut) if cut else whole[rows]
+        seconds, result = {"dense": time / 1e3, "hits": 0, "link": 0, "waiting": 0}, Result(0, 0, rows, 0, [0] * tokens)
+        counts = {"rows": rows, "tokens": tokens, "drafts": rows - 1, "accepted": tokens - 1, "cut": cut}
+        pacer.observe(SimpleNamespace(results={0: result}, seconds=seconds, drafter=drafter, **counts))
+        chosen[rows, cut] += 1
+    assert chosen.most_common(1)[0][0] == best
 
 
 def test_a_drafter_that_returns_nonsense(engine):

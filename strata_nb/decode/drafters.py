@@ -54,8 +54,8 @@ class Acceptance:
         overall = (self.right.sum() + _HOPE * _HOPE_WEIGHT) / (self.tried.sum() + _HOPE_WEIGHT)
         return np.cumprod([1, *(self.right + 20 * overall) / (self.tried + 20)]).cumsum()
 
-# %% ../../nbs/decode/07_drafters.ipynb #24f22bd4
-_A_ROW, _STALE = 0.1, 1000
+# %% ../../nbs/decode/07_drafters.ipynb #192fab9f
+_A_ROW, _WIDE, _STALE = 0.1, 1.25, 1000
 
 
 class Costs:
@@ -77,9 +77,12 @@ class Costs:
 
 
 def _all_widths(known: dict[int, float], texts: int) -> np.ndarray:
+    def typical(width: int) -> float:
+        return (1 + _A_ROW * (texts * width - 1)) * (_WIDE if texts * width > 4 else 1)
+
     def guess(width: int) -> float:
         near = min(known, key=lambda each: (abs(each - width), each))
-        return known[near] * (1 + _A_ROW * (texts * width - 1)) / (1 + _A_ROW * (texts * near - 1))
+        return known[near] * typical(width) / typical(near)
 
     return np.array([guess(width) for width in range(1, WINDOW_ROWS + 1)])
 

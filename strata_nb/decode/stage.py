@@ -23,6 +23,7 @@ from ..experts.placement import Routing
 from ..experts.share import Fixed, ShareRule, Sharing, Timings
 from ..ops.compile import ffi
 from ..ops.device import WINDOW_ROWS, Span
+from ..ops.host import host_memory
 from ..ops.memory import PAGE, Extent
 
 # %% ../../nbs/decode/02_stage.ipynb #97214e70
@@ -276,7 +277,8 @@ class Stage(Room):
 
     def logits(self, name: str, rows: int) -> np.ndarray:
         """What the last window left in the recording's buffer of that name. It must have been collected."""
-        recording, out = self.recording, torch.empty(rows, self.recording.model.vocab)
+        recording = self.recording
+        out = host_memory(4 * rows * recording.model.vocab).view(torch.float32).view(rows, -1)  # in huge pages
         head: Hashable = "head", recording.size_for(rows)
         for first in range(0, rows, WINDOW_ROWS):
             count = min(WINDOW_ROWS, rows - first)

@@ -203,13 +203,18 @@ def saved_measurements(paths: Iterable[Path]) -> list[Measurement]:
 
 
 def refit(folder: Path, output: Path = Path(str(DATA / "fitted.json"))) -> str:
-    """Fit both engines, write the constants, and return a summary."""
+    """Fit both engines, write the constants, and return a summary. Runs with older cards' kernels are in `forced`."""
     if not folder.is_dir():
         raise FileError(f"{folder} is not a folder. Name the one that holds the saved sweeps.")
     engines, lines = read_data("fitted.json")["engines"], []
     for engine, measurements, unit, folds in [
         ("strata", strata_reports(), "machines", None),
-        ("strata_nb", saved_measurements(folder.rglob("*.json")), "settings", 6),
+        (
+            "strata_nb",
+            saved_measurements(each for each in folder.rglob("*.json") if each.parent.name != "forced"),
+            "settings",
+            6,
+        ),
     ]:
         if (groups := len({each.group for each in measurements})) < 2:
             lines.append(

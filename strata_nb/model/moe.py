@@ -61,10 +61,10 @@ class Moe:
             return Ffn(gate, up, weights.get(f"ffn_down_{kind}", *count, config.hidden, width))
 
         self.config, self.layer, self.router = config, layer, weights.get("ffn_gate_inp", config.experts, config.hidden)
-        width = config.size("expert_feed_forward_length", config.get("feed_forward_length", 0), multiple=32)
+        width = config.size("expert_feed_forward_length", config.get("feed_forward_length", 0), multiple=32, most=16384)
         self.routed, self.shared, self.shared_gate = ffn("exps", width, config.experts), None, None
         if any(weights.has(f"ffn_{name}_shexp") for name in ("gate", "up", "down")):
-            self.shared = ffn("shexp", config.size("expert_shared_feed_forward_length", multiple=32))
+            self.shared = ffn("shexp", config.size("expert_shared_feed_forward_length", multiple=32, most=16384))
         if self.shared and weights.has("ffn_gate_inp_shexp"):
             self.shared_gate = weights.get("ffn_gate_inp_shexp", config.hidden)
 
