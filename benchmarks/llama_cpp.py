@@ -56,7 +56,8 @@ def one_run(url, start, prompt, tokens):
 
 
 def vram_in_use():
-    return int(subprocess.check_output(["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"])) << 20
+    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    return int(subprocess.check_output(query)) << 20
 
 
 def measure(program, path, flags, runs=2, prompt=4096, tokens=512):

@@ -124,7 +124,7 @@ KERNEL(announce, WindowArgs) {
   }
 }
 
-// Starts the trunk on the window's next part. The last stage runs a second part only if the first held.
+// Starts the trunk on the window's next part. The last stage knows by then whether the first held.
 KERNEL(begin_trunk, WindowArgs) {
   SHARED Note note;
   WAIT();
@@ -140,6 +140,7 @@ KERNEL(begin_trunk, WindowArgs) {
       tokens_of(a, note.text + t)[position] = note.tokens[t][at];
     EACH(t, trunk->texts) {
       Text text = told ? note.text[t] : part_of(trunk->text[t], trunk->cut, part);
+      if (part && a->cursors && !a->cursors[text.slot].held) set_rows(&text, 0);  // if the graph could not skip it
       text.drawn_position = text.position + text.rows - text.drafts;
       trunk->text[t] = text;
     }

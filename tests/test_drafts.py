@@ -1,8 +1,7 @@
 """Speculation never changes the text, whatever is drafted and however much of it is right."""
 
-from pathlib import Path
-
 from collections import Counter
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,8 +11,8 @@ from devices import CUDA, HERE, load_on, oracle, row_errors
 
 import strata_nb as strata
 from strata_nb.decode.drafters import Pacer, lookup
-from strata_nb.decode.stage import Result
 from strata_nb.decode.scheduler import DRAFT_VOCAB, draft_vocab
+from strata_nb.decode.stage import Result
 
 FIXTURES = HERE / "fixtures"
 PROMPT = list(b"a prompt")

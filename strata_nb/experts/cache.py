@@ -143,10 +143,8 @@ class Cache:
     def shares(self, slots: int, lent_from: int = 0) -> list[int]:
         """Each arena's slots. A cache of `lent_from` that makes room for a long chunk takes the drafter's first."""
         members, sizes = [len(each.members) for each in self.arenas], np.array([each.size for each in self.arenas])
-        shares, busy = (
-            share_slots(members, slots),
-            np.array([each.layers[0] < len(self.store.span) for each in self.arenas]),
-        )
+        shares = share_slots(members, slots)
+        busy = np.array([each.layers[0] < len(self.store.span) for each in self.arenas])
         if lent_from > slots and not busy.all():
             room, most = shares @ sizes, share_slots(members, lent_from) * busy
             kept = min(room, most @ sizes)

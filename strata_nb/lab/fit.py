@@ -197,24 +197,19 @@ def median_errors(measurements: Sequence[Measurement], predictions: Sequence[dic
 
 # %% ../../nbs/lab/23_fit.ipynb #1e712aeb
 def saved_measurements(paths: Iterable[Path]) -> list[Measurement]:
-    """The measurements in those of the JSON files that are sweeps."""
-    sweeps = [Results.open(path) for path in sorted(paths) if Results.is_in(path)]
+    """The measurements in those of the JSON files that are sweeps. Those in `forced` ran an older card's kernels."""
+    sweeps = [Results.open(path) for path in sorted(paths) if path.parent.name != "forced" and Results.is_in(path)]
     return [measurement for results in sweeps for measurement in own_measurements(results)]
 
 
 def refit(folder: Path, output: Path = Path(str(DATA / "fitted.json"))) -> str:
-    """Fit both engines, write the constants, and return a summary. Runs with older cards' kernels are in `forced`."""
+    """Fit both engines, write the constants, and return a summary."""
     if not folder.is_dir():
         raise FileError(f"{folder} is not a folder. Name the one that holds the saved sweeps.")
     engines, lines = read_data("fitted.json")["engines"], []
     for engine, measurements, unit, folds in [
         ("strata", strata_reports(), "machines", None),
-        (
-            "strata_nb",
-            saved_measurements(each for each in folder.rglob("*.json") if each.parent.name != "forced"),
-            "settings",
-            6,
-        ),
+        ("strata_nb", saved_measurements(folder.rglob("*.json")), "settings", 6),
     ]:
         if (groups := len({each.group for each in measurements})) < 2:
             lines.append(

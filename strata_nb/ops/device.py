@@ -326,7 +326,7 @@ class Program:
     on_pool: bool = False
     launches: list[Launch | Callable[[Span], object]] = field(default_factory=list)
     jobs: dict[int, "Program"] = field(default_factory=dict)
-    only_if: torch.Tensor | None = None  # a flag on the device, without which it is skipped
+    only_if: torch.Tensor | None = None  # a flag on the device, without which it has nothing to do
 
     @property
     def kernels(self) -> list[Launch]:

@@ -99,6 +99,7 @@ class CardElastic(Elastic):
 
 # %% ../../nbs/ops/04_gpu.ipynb #d0f643f2
 _LARGEST_CONTEXT = 1 << 30
+_FIRST_WITH_BRANCHES = 12040  # with an older driver, a program that could be skipped runs with no rows
 _MAPPED_FOR_ALL_CARDS = 3  # the driver's PORTABLE and DEVICEMAP: the next stage's card reads hand-offs where they lie
 
 
@@ -267,20 +268,29 @@ class Gpu(Device):
         _call(add, graph, _call("cuGraphGetNodes", graph, 1), None, 1, node)
         return node.conditional.phGraph_out[0]
 
-    def _as_graph(self, program: Program, codes: Iterator[Any]) -> Replay:
-        # The first kernel writes the Window, which later ones read before they wait.
-        starts = [self._bind(launch, next(codes), overlap=i > 1) for i, launch in enumerate(program.kernels)]
-        graph = _call("cuGraphCreate", 0)
+    def _as_branch(self, flag: torch.Tensor, starts: Sequence[Callable[[], None]]) -> Replay:
+        graph, device = _call("cuGraphCreate", 0), self.torch_device
         try:
-            self._capture(graph if program.only_if is None else self._branch(graph, program.only_if), starts)
+            self._capture(self._branch(graph, flag), starts)
             self.release_later("cuGraphExecDestroy", (ready := _call("cuGraphInstantiate", graph, 0),))
         finally:
             _call("cuGraphDestroy", graph)
-        card = weakref.proxy(self)
-        return lambda span=None: card._launch(ready)
+        return lambda span=None: _call("cuGraphLaunch", ready, torch.cuda.current_stream(device).cuda_stream)
 
-    def _launch(self, graph: Any) -> None:
-        _call("cuGraphLaunch", graph, torch.cuda.current_stream(self.torch_device).cuda_stream)
+    def _as_graph(self, program: Program, codes: Iterator[Any]) -> Replay:
+        # The first kernel writes the Window, which later ones read before they wait.
+        starts = [self._bind(launch, next(codes), overlap=i > 1) for i, launch in enumerate(program.kernels)]
+        if program.only_if is not None and _call("cuDriverGetVersion") >= _FIRST_WITH_BRANCHES:
+            return self._as_branch(program.only_if, starts)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._beside):
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                for start in starts:
+                    start()
+            finally:
+                graph.capture_end()
+        return lambda span=None: graph.replay()
 
     def _step_by_step(self, program: Program, codes: Iterator[Any]) -> Replay:
         starts = {id(launch): self._bind(launch, next(codes), overlap=False) for launch in program.kernels}
