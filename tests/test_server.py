@@ -34,6 +34,7 @@ GREEDY = SHORT | {"extra_body": {"temperature": 0}}
 SCHEMA = {"type": "object", "properties": {"postcode": {"type": "string"}, "days": {"type": "integer"}}}
 OPENAI_TOOLS = [{"type": "function", "function": {"name": "forecast", "description": "Weather.", "parameters": SCHEMA}}]
 ANTHROPIC_TOOLS = [{"name": "forecast", "description": "Weather.", "input_schema": SCHEMA}]
+NAMED = {"type": "function", "function": {"name": "forecast"}}
 ARGUMENTS = {"postcode": "75001", "days": 3}
 XML = (
     "<tool_call>\n<function=forecast>\n<parameter=postcode>\n75001\n</parameter>\n<parameter=days>\n3\n</parameter>\n"
@@ -41,8 +42,9 @@ XML = (
 )
 JSON = f"<tool_call>\n{json.dumps({'name': 'forecast', 'arguments': ARGUMENTS})}\n</tool_call>"
 THOUGHT = "Look it up.\n</think>\n\n"
-# With the habits of Qwen's: arguments must be a mapping, and a system message must be the first.
+# With the habits of Qwen's: arguments must be a mapping, a system message must be the first, and "high" is no effort.
 TEMPLATE = """\
+{% if reasoning_effort == 'high' %}{{ raise_exception('Unexpected reasoning effort') }}{% endif %}
 {% if tools %}<|im_start|>tools {{ tools | tojson }}<|im_end|>{% endif %}
 {% for m in messages %}
 {% if m.role == 'system' and not loop.first %}{{ raise_exception('System message must be first') }}{% endif %}
@@ -302,6 +304,73 @@ def test_what_is_no_call_stays_text(gpt, claude, script, streamed, said, reason,
     assert [block.text for block in second.content] == [said]
 
 
+@both_ways
+@pytest.mark.parametrize("named", [False, True], ids=["any", "named"])
+def test_a_required_call_is_begun_for_the_model(gpt, claude, script, streamed, named):
+    opening = "<tool_call>\n" + "<function=forecast>\n" * named
+    made, other = script(XML.removeprefix(opening)), {"name": "other"}
+    tools, choice = [*OPENAI_TOOLS, {"type": "function", "function": other}], NAMED if named else "required"
+    (first,) = openai_reply(gpt, streamed, **SHORT, tools=tools, tool_choice=choice).choices
+    (call,) = first.message.tool_calls
+    assert (json.loads(call.function.arguments), first.finish_reason) == (ARGUMENTS, "tool_calls")
+    assert not first.message.content
+    tools = [*ANTHROPIC_TOOLS, other | {"input_schema": {}}]
+    choice = {"type": "tool", "name": "forecast"} if named else {"type": "any"}
+    second = anthropic_reply(claude, streamed, **SHORT, tools=tools, tool_choice=choice)
+    assert ([block.input for block in second.content], second.stop_reason) == ([ARGUMENTS], "tool_use")
+    assert [each.prompt.rpartition("</think>")[2] for each in made] == [opening] * 2
+    counted = claude.messages.count_tokens(model="any", messages=ASKED, tools=tools, tool_choice=choice)
+    assert counted.input_tokens == second.usage.input_tokens
+
+
+def test_a_required_call_closes_a_thought_that_the_template_always_opens(gpt, engine, script, monkeypatch):
+    made = script(JSON.partition('"arguments":')[2])
+    monkeypatch.setattr(engine.tokenizer, "template", "{{ tools }}<|im_start|>assistant\n<think>\n")
+    (choice,) = gpt.chat.completions.create(**SHORT, tools=OPENAI_TOOLS, tool_choice="required").choices
+    assert json.loads(choice.message.tool_calls[0].function.arguments) == ARGUMENTS
+    assert made[0].prompt.endswith('</think>\n\n<tool_call>\n{"name": "forecast", "arguments":')
+
+
+@pytest.mark.parametrize(
+    ("change", "is_call"),
+    [
+        ({"required": ["days"], "additionalProperties": False}, True),
+        ({"required": ["hours"]}, False),
+        ({"$defs": {"few": {"maximum": 2}}, "properties": {"days": {"$ref": "#/$defs/few"}}}, False),
+        ({"$ref": "#/$defs/missing"}, False),
+    ],
+)
+def test_a_call_of_a_strict_tool_fits_its_schema_or_stays_text(gpt, claude, script, change, is_call):
+    made = script(XML)
+    function = {"name": "forecast", "parameters": SCHEMA | change, "strict": True}
+    tools = [{"type": "function", "function": function}]
+    message = gpt.chat.completions.create(**SHORT, tools=tools, reasoning_effort="none").choices[0].message
+    assert (bool(message.tool_calls), message.content) == (is_call, None if is_call else XML)
+    tools = [{"name": "forecast", "input_schema": SCHEMA | change, "strict": True}]
+    assert claude.messages.create(**SHORT, tools=tools).stop_reason == ("tool_use" if is_call else "end_turn")
+    assert not any("strict" in each.prompt for each in made)
+
+
+def test_a_strict_schema_must_be_one_and_is_never_fetched(server, claude, script):
+    script(XML)
+    with pytest.raises(anthropic.BadRequestError, match="forecast has no valid JSON schema"):
+        claude.messages.create(**SHORT, tools=[{"name": "forecast", "input_schema": {"type": 7}, "strict": True}])
+    schema = {"$ref": f"{server.url}/health"}  # as a schema, its answer would allow anything
+    reply = claude.messages.create(**SHORT, tools=[{"name": "forecast", "input_schema": schema, "strict": True}])
+    assert reply.stop_reason == "end_turn"
+
+
+def test_a_request_like_claude_codes_suits_a_template_like_qwens(server, script):
+    made, late = script(THOUGHT, "Done."), {"role": "system", "content": [{"type": "text", "text": "It is Monday."}]}
+    for label in ("cc_version=2.1.358.9d7;", "cc_version=2.1.358.c41;"):
+        system = [{"type": "text", "text": text} for text in (f"x-anthropic-billing-header: {label}", "Be brief.")]
+        request = SHORT | {"system": system, "messages": [*ASKED, late], "output_config": {"effort": "high"}}
+        status, reply = fetch(server, f"{MESSAGES}?beta=true", request | {"thinking": {"type": "adaptive"}})
+        assert (status, reply["content"][-1]["text"]) == (200, "Done.")
+    assert made[0].prompt == made[1].prompt
+    assert all(part in made[0].prompt for part in ("system Be brief.", "user It is Monday.", "assistant xhigh<think>"))
+
+
 def test_engine_chat_gives_the_same_calls(engine, monkeypatch):
     said = iter([f"{THOUGHT}One moment.\n\n{XML}"])
     monkeypatch.setattr(engine.tokenizer, "template", TEMPLATE)
@@ -446,9 +515,10 @@ def says(role, content, **more):
         (CHAT, {"stop": ["a"] * 33}, "stop"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": ["Hi"]}, "messages.0"),
-        (CHAT, {"tool_choice": "required"}, "tool_choice"),
+        (CHAT, {"tool_choice": "required"}, "tool_choice requires a tool"),
+        (CHAT, {"tool_choice": NAMED}, "tool_choice requires forecast"),
+        (CHAT, {"tool_choice": {"type": "allowed_tools"}}, "tool_choice"),
         (CHAT, {"tools": OPENAI_TOOLS}, "no place for tools"),
-        (CHAT, {"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}, "strict"),
         (CHAT, {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs.messages"),
         (CHAT, says("user", [{"type": "image_url", "image_url": {"url": "data:,"}}]), "image_url"),
         (CHAT, says("assistant", None, tool_calls=[{"function": {"name": "f", "arguments": "{"}}]), "arguments"),
@@ -458,7 +528,8 @@ def says(role, content, **more):
         (TEXT, {"prompt": "a", "echo": True}, "echo"),
         (TEXT, {"prompt": "a", "logprobs": 0}, "logprobs"),
         (MESSAGES, {"max_tokens": None}, "max_tokens"),
-        (MESSAGES, {"tool_choice": {"type": "any"}}, "tool_choice"),
+        (MESSAGES, {"tool_choice": {"type": "any"}}, "tool_choice requires a tool"),
+        (MESSAGES, {"tool_choice": {"type": "tool"}}, "has a name"),
         (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools.0"),
         (MESSAGES, {"output_config": {"format": {"type": "json_schema"}}}, "output_config.format"),
         (MESSAGES, says("assistant", "The answer is"), "Continuing"),

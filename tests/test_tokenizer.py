@@ -6,6 +6,7 @@ import transformers
 from huggingface_hub import snapshot_download
 
 from strata_nb.errors import FileError, PromptError
+from strata_nb.weights.chat import render
 from strata_nb.weights.checkpoint import tokenizer_metadata
 from strata_nb.weights.gguf import ModelFile, write_gguf
 from strata_nb.weights.hub import DEFAULT_MODEL
@@ -137,6 +138,28 @@ def test_thinking_is_split_by_the_end_of_the_prompt(qwen):
 def test_chat_errors_name_the_cause(metadata, template, messages, message):
     with pytest.raises(PromptError, match=message):
         Tokenizer(metadata | {"tokenizer.chat_template": template}).chat(messages)
+
+
+@pytest.mark.parametrize(
+    ("if_late", "shown"),
+    [("{{ m.role }}:{{ m.content }}", "system:C"), ("", "user:C"), ("{{ raise_exception('Too late') }}", "user:C")],
+    ids=["shown", "dropped", "refused"],
+)
+def test_a_late_system_message_reaches_the_model(if_late, shown):
+    body = f"{{% if m.role == 'system' and not loop.first %}}{if_late}{{% else %}}{{{{ m.role }}}}:{{{{ m.content }}}}"
+    messages = [{"role": role, "content": text} for role, text in zip(["system", "user", "system"], "ABC", strict=True)]
+    assert render(f"{{% for m in messages %}}{body}{{% endif %}}{{% endfor %}}", messages) == f"system:Auser:B{shown}"
+
+
+@pytest.mark.parametrize(
+    ("known", "asked", "given"),
+    [("low medium xhigh", "high", "xhigh"), ("low high", "xhigh", "high"), ("low medium high", "high", "high")],
+)
+def test_an_effort_becomes_the_nearest_that_the_template_knows(known, asked, given):
+    template = f"{{{{ reasoning_effort if reasoning_effort in {known.split()} else raise_exception('Which effort?') }}}}"
+    assert render(template, HELLO, reasoning_effort=asked) == given
+    with pytest.raises(PromptError, match="Which effort"):
+        render(template, HELLO, reasoning_effort="hihg")
 
 
 def test_bad_ids_and_text_are_refused(granite):

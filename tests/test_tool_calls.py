@@ -95,6 +95,7 @@ def test_a_call_is_text_until_it_is_whole_and_without_tools(reply):
         ("True", {"type": "boolean"}, True), ("1", {"type": "boolean"}, "1"), ("2", {"type": "number"}, 2),
         ("2.5", {"type": "integer"}, "2.5"), ("1", {"enum": ["1", "2"]}, "1"), ("[1]", None, [1]), ("a", {}, "a"),
         ("12", {"anyOf": [{"type": "string"}, {"type": "null"}]}, "12"), ("None", {"type": ["integer", "null"]}, None),
+        ('{"a": 1}', {"anyOf": [{"$ref": "#/$defs/Place"}, {"type": "null"}]}, {"a": 1}),
     ],
 )  # fmt: skip
 def test_a_value_is_typed_by_its_schema(text, schema, expected):

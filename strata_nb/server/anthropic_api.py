@@ -18,6 +18,7 @@ from strata_nb.server.protocol import (
     ApiError,
     Ask,
     Body,
+    Calls,
     Content,
     Ending,
     Json,
@@ -78,11 +79,12 @@ class Message(Strict):
 
 # %% ../../nbs/server/02_anthropic.ipynb #8025a406
 class Tool(Strict):
-    neutral = {"type": ["custom"], "strict": [False], "defer_loading": [False]}
+    neutral = {"type": ["custom"], "defer_loading": [False]}
     labels = {"cache_control", "eager_input_streaming"}
     name: str
     description: str = ""
     input_schema: Json
+    strict: bool = False
 
     def for_template(self) -> Json:
         function = {"name": self.name, "description": self.description, "parameters": self.input_schema}
@@ -90,8 +92,15 @@ class Tool(Strict):
 
 
 class ToolChoice(Strict):
-    type: Literal["auto", "none"] = "auto"
+    type: Literal["auto", "none", "any", "tool"] = "auto"
+    name: str | None = None
     disable_parallel_tool_use: bool = False
+
+    def for_tools(self, tools: list[Tool]) -> Calls:
+        if (self.type == "tool") != bool(self.name):
+            raise ApiError(400, 'tool_choice has a name if its type is "tool", and not otherwise.', "tool_choice")
+        strict = tuple(tool.name for tool in tools if tool.strict)
+        return Calls(self.type in ("any", "tool"), self.name, self.disable_parallel_tool_use, strict)
 
 
 class ThinkingConfig(Strict):
@@ -102,6 +111,9 @@ class ThinkingConfig(Strict):
 
 class OutputConfig(Strict):
     effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+
+
+_BILLING_LABEL = "x-anthropic-billing-header:"
 
 
 class CountRequest(Body):
@@ -120,11 +132,12 @@ class CountRequest(Body):
 
     def ask(self) -> Ask:
         template = {"enable_thinking": self.thinking.type != "disabled"} | effort_options(self.output_config.effort)
-        if self.tools and self.tool_choice.type == "auto":
+        if self.tools and self.tool_choice.type != "none":
             template["tools"] = [tool.for_template() for tool in self.tools]
-        system = {"role": "system", "content": text_of(self.system)}
+        blocks = [block for block in self.system if not block.text.startswith(_BILLING_LABEL)]
+        system = {"role": "system", "content": text_of(blocks)}
         messages = with_one_system([system, *(each for message in self.messages for each in message.for_template())])
-        return Ask({}, messages=messages, template=template, one_call=self.tool_choice.disable_parallel_tool_use)
+        return Ask({}, messages=messages, template=template, calls=self.tool_choice.for_tools(self.tools))
 
     def writer(self, model: str, prompt_tokens: int) -> Writer:
         return MessageWriter(model, prompt_tokens, shows_thinking=self.thinking.display != "omitted")

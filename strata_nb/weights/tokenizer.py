@@ -107,9 +107,9 @@ class Tokenizer:
         # Only the batch call lets go of the GIL, which a long text would keep from a thread that is generating.
         return (self._pairs.encode_batch_fast([text])[0] if len(text) > 4096 else self._pairs.encode(text)).ids
 
-    def encode(self, text: str) -> list[int]:
-        """The ids of `text`, control tokens included, after a BOS token if the file asks for one."""
-        return self._start + self._encode(text)
+    def encode(self, text: str, is_start: bool = True) -> list[int]:
+        """The ids of `text`, control tokens included. The start of a text gets a BOS token if the file asks for one."""
+        return self._start * is_start + self._encode(text)
 
     def chat(self, messages: Sequence[Mapping[str, Any]], **template_args: Any) -> list[int]:
         """The prompt for the next reply. A control token inside a message stays text."""
