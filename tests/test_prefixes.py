@@ -59,7 +59,21 @@ def test_side_requests_between_turns(engines, ask):
     assert ask(first + answer + [60, 61]).stats.prefilled == 3
 
 
-def test_random_conversations_in_a_ring_that_overflows(engines):
+def test_an_agents_system_prompt_outlasts_its_turns(engines):
+    """On the CPU, since a GPU's rounding follows the cut of a long prompt."""
+    system, rng = [*range(5, 305)] * 4 + message(engines, "import os"), np.random.default_rng(0)
+    first, second = (message(engines, text) + message(engines, "pass") + [50] for text in ("class A:", "def f():"))
+    with load_on("cpu", "pocket", prefix_cache=0) as forgetful:
+        expected = forgetful.generate(system + second, **SAMPLED).tokens
+    with load_on("cpu", "pocket") as engine:
+        text = system + first
+        for _ in range(70):  # more checkpoints than are ever kept
+            text += engine.generate(text, 2).tokens + rng.integers(5, 300, 2).tolist() + message(engines, "")
+        reply = engine.generate(system + second, **SAMPLED)
+    assert (reply.tokens, reply.stats.prefilled) == (expected, len(second))
+
+
+def test_random_conversations_in_a_vault_that_overflows(engines):
     rng, texts, reused = np.random.default_rng(0), [[5]], 0
     with load_on("cuda" if engines[0].device.is_gpu else "cpu", "pocket", prefix_cache="8MiB") as engine:
         for _ in range(60):

@@ -282,10 +282,14 @@ def test_anthropic_calls_tools_and_takes_their_results(claude, script, streamed)
     history = [*ASKED, {"role": "assistant", "content": reply.content}, {"role": "user", "content": results}]
     request |= {"messages": history, "thinking": {"type": "adaptive", "display": "omitted"}}
     reply = anthropic_reply(claude, streamed, **request, system=[{"type": "text", "text": "Be brief."}])
-    assert ([block.text for block in reply.content], reply.stop_reason) == (["It is dry."], "end_turn")
+    assert (reply.content[0].thinking, reply.content[1].text, reply.stop_reason) == ("", "It is dry.", "end_turn")
     parts = [json.dumps(OPENAI_TOOLS), "system Be brief.", f"up.</think>One moment.{XML}{XML}", "tool Dry."]
     places = [made[0].prompt.index(part) for part in [*parts, "tool Error: Busy.", "user So?"]]
     assert places == sorted(places)
+
+    request["messages"] += [{"role": "assistant", "content": reply.content}, {"role": "user", "content": "Thanks."}]
+    anthropic_reply(claude, streamed, **request)
+    assert "<think>Good.</think>It is dry." in made[1].prompt
 
 
 @both_ways

@@ -156,9 +156,9 @@ def test_a_late_system_message_reaches_the_model(if_late, shown):
     [("low medium xhigh", "high", "xhigh"), ("low high", "xhigh", "high"), ("low medium high", "high", "high")],
 )
 def test_an_effort_becomes_the_nearest_that_the_template_knows(known, asked, given):
-    template = f"{{{{ reasoning_effort if reasoning_effort in {known.split()} else raise_exception('Which effort?') }}}}"
+    template = f"{{{{ reasoning_effort if reasoning_effort in {known.split()} else raise_exception('Which?') }}}}"
     assert render(template, HELLO, reasoning_effort=asked) == given
-    with pytest.raises(PromptError, match="Which effort"):
+    with pytest.raises(PromptError, match="Which"):
         render(template, HELLO, reasoning_effort="hihg")
 
 

@@ -58,13 +58,17 @@ def make_room(windows: Windows, slot: int, start: int, cuts: Sequence[int], posi
     rows = int(np.diff([start, *cuts]).max())
     windows.fit(slot, positions, rows if rows > windows.shape.capacity else 0)
 
-# %% ../../nbs/decode/06_prefill.ipynb #fcce7eba
+# %% ../../nbs/decode/06_prefill.ipynb #d80ad598
+_LONG_SYSTEM_PROMPT = 1024
+
+
 def read_prompt(
     prefixes: Prefixes, slot: int, prompt: np.ndarray, positions: int, ends_message: frozenset[int]
 ) -> Iterator[None]:
     """Read `prompt` from where the slot stands, and yield after each chunk but the last. The chunks keep their room."""
     windows, start = prefixes.windows, prefixes.windows.texts[slot].position
-    marks = (np.flatnonzero(np.isin(prompt, list(ends_message)))[-2:] + 1).tolist() or [len(prompt)]
+    ends = (np.flatnonzero(np.isin(prompt, list(ends_message))) + 1).tolist() or [len(prompt)]
+    marks = ends[:1] * (ends[0] >= _LONG_SYSTEM_PROMPT) + ends[-2:]
     marks = [mark for mark in marks if mark > start and prefixes.state_bytes]
     cuts = chunk_ends(windows, slot, start, sorted({*marks, len(prompt)}), positions)
     make_room(windows, slot, start, cuts, positions)

@@ -243,7 +243,7 @@ class Engine:
     def _release(self) -> None:
         if self in _OPEN:  # or another thread has closed it meanwhile
             _OPEN.discard(self)
-            self._split.close(self._prefixes.rings)
+            self._split.close(self._prefixes.vaults)
             del self.model, self.drafter, self.store  # they hold the file open
 
     def __enter__(self) -> Self:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ..costs.cuts import best_split, checked_cuts
-from ..decode.prefixes import Ring
+from ..decode.prefixes import Vault
 from ..decode.recording import store_of
 from ..decode.stage import Stage
 from ..decode.workers import Lane, ThreadLane, Worker, ask_all, results_of
@@ -143,9 +143,9 @@ class Split:
             site.ask(Site.apply, settings, shares[at], not (self.is_local and at)) for at, site in enumerate(self.sites)
         ]
 
-    def close(self, rings: Sequence[Worker] = ()) -> None:
+    def close(self, vaults: Sequence[Worker] = ()) -> None:
         """No stage may lose its memory while another still runs."""
-        steps: list[Any] = [(self.stages, Stage.settle), (rings, Ring.close), (self.sites, Site.close)]
+        steps: list[Any] = [(self.stages, Stage.settle), (vaults, Vault.close), (self.sites, Site.close)]
         self.stages, self.sites = [], []
         for workers, function in steps:
             for worker in workers:

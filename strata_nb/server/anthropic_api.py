@@ -33,11 +33,18 @@ from strata_nb.server.protocol import (
 )
 from ..weights.tool_calls import Part
 
-# %% ../../nbs/server/02_anthropic.ipynb #b80cd91b
+# %% ../../nbs/server/02_anthropic.ipynb #986e9107
+_OMITTED = "strata_nb omitted:"
+
+
 class Thinking(Strict):
-    labels = {"signature"}
     type: Literal["thinking"]
     thinking: str
+    signature: str = ""
+
+    @property
+    def thought(self) -> str:
+        return self.signature.removeprefix(_OMITTED) if self.signature.startswith(_OMITTED) else self.thinking
 
 
 class ToolUse(Strict):
@@ -70,7 +77,7 @@ class Message(Strict):
     def for_template(self) -> list[Json]:
         results = [block.for_template() for block in self.content if block.type == "tool_result"]
         calls = [block.for_template() for block in self.content if block.type == "tool_use"]
-        thinking = "\n".join(block.thinking for block in self.content if block.type == "thinking")
+        thinking = "\n".join(block.thought for block in self.content if block.type == "thinking")
         extras = {name: value for name, value in (("reasoning_content", thinking), ("tool_calls", calls)) if value}
         if (extras and self.role != "assistant") or (results and self.role != "user"):
             raise ApiError(400, "thinking and tool_use blocks are the assistant's, and tool_result blocks the user's.")
@@ -191,8 +198,8 @@ class MessageWriter(Writer):
 
     def __init__(self, model: str, prompt_tokens: int, shows_thinking: bool):
         self._head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model}
-        self._prompt_tokens, self._hidden = prompt_tokens, "" if shows_thinking else "thinking"
-        self._index, self._open = -1, ""
+        self._prompt_tokens, self._shows_thinking = prompt_tokens, shows_thinking
+        self._index, self._open, self._omitted = -1, "", ""
 
     def _usage(self, tokens: int) -> Json:
         return {"input_tokens": self._prompt_tokens, "output_tokens": tokens}
@@ -201,7 +208,9 @@ class MessageWriter(Writer):
         blocks: list[Json] = []
         for kind, run in groupby(parts, lambda part: part.kind):
             values = [part.value for part in run]
-            if kind != self._hidden:
+            if kind == "thinking" and not self._shows_thinking:
+                blocks.append(_words(kind, "") | {"signature": _OMITTED + "".join(values)})
+            else:
                 blocks += map(_tool_use, values) if kind == "call" else [_words(kind, "".join(values))]
         return self._head | {"content": blocks, **_stop(ending), "usage": self._usage(ending.tokens)}
 
@@ -210,12 +219,12 @@ class MessageWriter(Writer):
         return _event("message_start", message=self._head | empty)
 
     def _close_block(self) -> str:
-        return _event("content_block_stop", index=self._index) if self._open else ""
+        signed, self._omitted = self._omitted and {"type": "signature_delta", "signature": _OMITTED + self._omitted}, ""
+        last = _event("content_block_delta", index=self._index, delta=signed) if signed else ""
+        return last + _event("content_block_stop", index=self._index) if self._open else ""
 
     def part(self, part: Part) -> str:
         (kind, value), events = part, ""
-        if kind == self._hidden:
-            return ""
         if kind == "call":
             block = _tool_use(value)
             delta = {"type": "input_json_delta", "partial_json": json.dumps(block["input"], ensure_ascii=False)}
@@ -225,6 +234,9 @@ class MessageWriter(Writer):
         if kind != self._open or kind == "call":
             events = self._close_block() + _event("content_block_start", index=self._index + 1, content_block=block)
             self._index, self._open = self._index + 1, kind
+        if kind == "thinking" and not self._shows_thinking:
+            self._omitted += value
+            return events
         return events + _event("content_block_delta", index=self._index, delta=delta)
 
     def closing(self, ending: Ending) -> str:

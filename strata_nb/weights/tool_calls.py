@@ -98,8 +98,8 @@ def call_opening(template: str, name: str | None) -> str:
     """The start of a call of this tool, or of any."""
     if "<function=" in template:
         return "<tool_call>\n" + f"<function={name}>\n" * bool(name)
-    tag = "<|tool_call|>[" if "<|tool_call|>" in template else "<tool_call>\n"
-    return f'{tag}{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments":' if name else tag.removesuffix("[")
+    start = "<tool_call>" + ("[" if "<|tool_call|>" in template else "\n") + '{"name":'  # Granite writes a list
+    return f'{start} {json.dumps(name, ensure_ascii=False)}, "arguments":' if name else start
 
 # %% ../../nbs/weights/09_tool_calls.ipynb #3614530b
 class Part(NamedTuple):
