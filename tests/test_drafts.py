@@ -1,6 +1,7 @@
 """Speculation never changes the text, whatever is drafted and however much of it is right."""
 
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -91,9 +92,30 @@ def test_an_unsure_drafter_stops(engine):
     assert unsure.tokens == sure.tokens and unsure.stats.drafted == 0 < sure.stats.drafted
 
 
-def test_auto_gives_up_on_a_useless_drafter(engine):
+def seconds_of(steady, waiting=0):
+    return {"dense": steady / 1e3, "hits": 0, "link": 0, "waiting": waiting / 1e3}
+
+
+def test_auto_gives_up_on_a_useless_drafter(engine, monkeypatch):
+    def observe(pacer, report, real=Pacer.observe):  # so that the machine's load does not decide
+        real(pacer, replace(report, seconds=seconds_of(3 + report.rows)))
+
+    monkeypatch.setattr(Pacer, "observe", observe)
     engine.tune(spec="auto", drafter="mtp")
     assert engine.generate(PROMPT, 240, **SAMPLED).stats.drafted < 240
+
+
+def paced(gains, seconds, parts=1):
+    """The widths and cuts that auto takes, if windows could gain so many tokens, and take `seconds`."""
+    pacer, chosen = Pacer(True, None, None, 10, parts), Counter()
+    for gain in gains:
+        drafter, (rows,), _, cut = pacer.choose([np.array([1])], [8])
+        tokens = min(rows, gain)
+        counts = {"rows": rows, "tokens": tokens, "drafts": rows - 1, "accepted": tokens - 1, "cut": cut}
+        results = {0: Result(0, 0, rows, 0, [0] * tokens)}
+        pacer.observe(SimpleNamespace(results=results, seconds=seconds(rows, cut, tokens), drafter=drafter, **counts))
+        chosen[rows, cut] += 1
+    return chosen
 
 
 @pytest.mark.parametrize(
@@ -102,16 +124,24 @@ def test_auto_gives_up_on_a_useless_drafter(engine):
 def test_auto_finds_the_fastest_width_and_cut(right, parts, best):
     """The times are like those of two halves of an H200, in milliseconds. A fifth row costs far more than a fourth."""
     whole = dict(enumerate([4.8, 6.3, 7.1, 8.0, 10.9, 11.6, 12.3, 13.0], 1))
-    pacer, rng, chosen = Pacer(True, None, None, 10, parts), np.random.default_rng(0), Counter()
-    for _ in range(400):
-        drafter, (rows,), _, cut = pacer.choose([np.array([1])], [8])
-        tokens = min(rows, rng.geometric(1 - right))
-        time = max(whole[cut], whole[rows - cut] - 0.5) + 0.4 + 3.6 * (tokens > cut) if cut else whole[rows]
-        seconds, result = {"dense": time / 1e3, "hits": 0, "link": 0, "waiting": 0}, Result(0, 0, rows, 0, [0] * tokens)
-        counts = {"rows": rows, "tokens": tokens, "drafts": rows - 1, "accepted": tokens - 1, "cut": cut}
-        pacer.observe(SimpleNamespace(results={0: result}, seconds=seconds, drafter=drafter, **counts))
-        chosen[rows, cut] += 1
-    assert chosen.most_common(1)[0][0] == best
+
+    def seconds(rows, cut, tokens):
+        return seconds_of(max(whole[cut], whole[rows - cut] - 0.5) + 0.4 + 3.6 * (tokens > cut) if cut else whole[rows])
+
+    assert paced(np.random.default_rng(0).geometric(1 - right, 400), seconds, parts).most_common(1)[0][0] == best
+
+
+@pytest.mark.parametrize(("right", "misses"), [(0.76, 2.9), (0.76, 7), (0.2, 0)])
+def test_auto_recovers_from_a_start_that_misleads(right, misses):
+    """The times are like an H200's, with a plain window's `misses` at 12 GiB, on a slower host, and with none."""
+    widths, start, counts = np.arange(1, 9), [1, 1, 1] if right > 0.5 else [8], np.zeros(8)
+    steady, stalls = np.array([3.3, 4.6, 5.1, 5.5, 6.7, 7.2, 7.7, 8.2]), misses * widths**0.73
+    for seed in range(8):
+        gains = [*start, *np.random.default_rng(seed).geometric(1 - right, 300)]
+        chosen = paced(gains, lambda rows, *_: seconds_of(steady[rows - 1], stalls[rows - 1]))
+        counts += [chosen[rows, 0] for rows in widths]
+    tokens, times = np.cumsum(right ** (widths - 1)), steady + stalls
+    assert counts @ tokens / (counts @ times) / max(tokens / times) > 0.95
 
 
 def test_a_drafter_that_returns_nonsense(engine):

@@ -20,6 +20,7 @@ from pathlib import Path
 import anthropic
 import openai
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
 import strata_nb as strata
 from strata_nb.server import jobs
@@ -174,7 +175,7 @@ def fetch(*request, **headers):
 def openai_reply(client, streamed, **request):
     if not streamed:
         return client.chat.completions.create(**request)
-    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    state = ChatCompletionStreamState()
     for chunk in client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True}):
         type(chunk).model_validate(chunk.to_dict())
         state.handle_chunk(chunk)

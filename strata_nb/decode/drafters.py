@@ -33,12 +33,15 @@ def lookup(tokens: np.ndarray, count: int) -> list[int]:
         ends, length = longer, length + 1
     return np.resize(tokens[ends[-1] + 1 :][:count], count).tolist() if length >= _SHORTEST_MATCH else []
 
-# %% ../../nbs/decode/07_drafters.ipynb #4d52d8ad
-_HOPE, _HOPE_WEIGHT, _FADE = 0.7, 1.5, 0.995
+# %% ../../nbs/decode/07_drafters.ipynb #5e95ffcb
+_FADE = 0.995
 
 
 class Acceptance:
-    def __init__(self) -> None:
+    """It starts as if `trust` drafts had been tried, and the share `hope` of them had been right."""
+
+    def __init__(self, hope: float = 0.7, trust: float = 1.5):
+        self.hope, self.trust = hope, trust
         self.tried, self.right = np.zeros(WINDOW_ROWS - 1), np.zeros(WINDOW_ROWS - 1)
 
     def fade(self) -> None:
@@ -51,11 +54,12 @@ class Acceptance:
 
     def tokens(self) -> np.ndarray:
         """The tokens to expect from a window of each width. A place with few counts leans on all places together."""
-        overall = (self.right.sum() + _HOPE * _HOPE_WEIGHT) / (self.tried.sum() + _HOPE_WEIGHT)
+        overall = (self.right.sum() + self.hope * self.trust) / (self.tried.sum() + self.trust)
         return np.cumprod([1, *(self.right + 20 * overall) / (self.tried + 20)]).cumsum()
 
-# %% ../../nbs/decode/07_drafters.ipynb #192fab9f
-_A_ROW, _WIDE, _STALE = 0.1, 1.25, 1000
+# %% ../../nbs/decode/07_drafters.ipynb #2c004039
+_A_ROW, _DRAFTS, _WIDE, _STALE = 0.1, 1.2, 1.25, 1000
+_MISSES_GROW = 0.75  # as this power of a text's rows
 
 
 class Costs:
@@ -78,7 +82,7 @@ class Costs:
 
 def _all_widths(known: dict[int, float], texts: int) -> np.ndarray:
     def typical(width: int) -> float:
-        return (1 + _A_ROW * (texts * width - 1)) * (_WIDE if texts * width > 4 else 1)
+        return (1 + _A_ROW * (texts * width - 1)) * _DRAFTS ** (width > 1) * _WIDE ** (texts * width > 4)
 
     def guess(width: int) -> float:
         near = min(known, key=lambda each: (abs(each - width), each))
@@ -105,7 +109,7 @@ class Pacer:
 
     def __init__(self, has_mtp: bool, drafter: Drafter | None, width: int | None, vocab: int, parts: int | None = 1):
         self.has_mtp, self.drafter, self.width, self.vocab, self.parts = has_mtp, drafter, width, vocab, parts
-        self.acceptance: dict[str, Acceptance] = defaultdict(Acceptance)
+        self.acceptance: dict[str, Acceptance] = defaultdict(Acceptance, mtp=Acceptance(hope=0.8, trust=8))
         self.costs: dict[tuple[int | str, bool], Costs] = defaultdict(Costs)  # with the MTP layer's steps, and without
         self.windows, self.streak, self._stalls = 0, False, np.array([0.0, 1e-9])  # seconds on misses, and rows
 
@@ -123,7 +127,7 @@ class Pacer:
                 (report.cut, width), steady + stall, self.windows
             )
         else:
-            self._stalls = 0.95 * self._stalls + (stall, report.rows)
+            self._stalls = 0.95 * self._stalls + (stall, sum(each.rows**_MISSES_GROW for each in results))
             for steps in (False, True) if width == 1 else (with_steps,):
                 self.costs[len(results), steps].note(width, steady, self.windows)
         for counts in self.acceptance.values():
@@ -139,9 +143,8 @@ class Pacer:
         with_steps, now, tokens = drafter == "mtp", self.windows, self._counts_for(drafter).tokens()
         failed, held = (self.costs[end, with_steps].seconds(now) for end in ("failed", "held"))
         known = self.costs[texts, with_steps].seconds(now) or self.costs[texts, not with_steps].seconds(now)
-        seconds = _all_widths(known or {1: 1.0}, texts) + self._stalls[0] / self._stalls[1] * texts * np.arange(
-            1, WINDOW_ROWS + 1
-        )
+        stalls = self._stalls[0] / self._stalls[1] * texts * np.arange(1, WINDOW_ROWS + 1) ** _MISSES_GROW
+        seconds = _all_widths(known or {1: 1.0}, texts) + stalls
         widths = [min(self.width, most)] if self.width else range(1, most + 1)
         whole, cut = {(width, 0): tokens[width - 1] / seconds[width - 1] for width in widths}, {}
         if self.parts != 1 and texts == 1 and (known or self.parts):
