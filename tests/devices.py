@@ -94,6 +94,10 @@ class EmulatedGpu(Gpu):
                     step(span)
                     continue
                 launch, code, struct = step
+                if launch.copies and (copies := launch.copies(span)) is not None:
+                    for copy in copies:
+                        ctypes.memmove(*copy)
+                    continue
                 kernel = getattr(_emulated_library(*code), f"run_{launch.kernel}")
                 with _ONE_GRID:
                     kernel(ctypes.c_void_p(int(ffi.cast("size_t", struct))), min(launch.tasks, 5))

@@ -96,13 +96,15 @@ def test_the_small_model_depends_on_its_experts(small):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_long_chunk_does_not_depend_on_the_cache(device, small):
+def test_a_long_chunk_does_not_depend_on_the_cache_or_on_what_copies(device, small, monkeypatch):
     tokens = np.random.default_rng(0).integers(256, size=70)
     with load_on(device, small, context=128, expert_cache=64) as engine:
         expected = engine.logits(tokens)
         assert row_errors(expected, engine.model.reference(tokens)).median() < 0.1
-        engine.tune(expert_cache=7)
-        assert torch.equal(engine.logits(tokens), expected)
+        for slots, rows_an_expert in [(7, 1000), (23, 0)]:  # the kernel, and the copy engine
+            monkeypatch.setattr("strata_nb.decode.stage._ROWS_AN_EXPERT", rows_an_expert)
+            engine.tune(expert_cache=slots)
+            assert torch.equal(engine.logits(tokens), expected)
 
 
 @pytest.mark.parametrize("device", ["emulated", CUDA])

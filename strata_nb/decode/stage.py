@@ -149,7 +149,10 @@ class Room:
     def resident(self) -> np.ndarray:
         return self.cache.resident
 
-# %% ../../nbs/decode/02_stage.ipynb #99cda541
+# %% ../../nbs/decode/02_stage.ipynb #f627c9d3
+_ROWS_AN_EXPERT = 48
+
+
 class Stage(Room):
     """Queues a recording's windows, and learns from their reports."""
 
@@ -207,6 +210,13 @@ class Stage(Room):
         self._replays["announce"]()
         return self._baton(order, part)
 
+    def _absent(self, rows: int) -> np.ndarray | None:
+        """The missing experts, if a chunk is so long that it wants nearly all. The table is read in the chunk's turn."""
+        store, is_long = self.cache.store, rows > self.device.capacity and self.device.extent.streaming
+        if not is_long or rows * self.cache.used < _ROWS_AN_EXPERT * store.per_layer or store.spare or self.link_ns:
+            return None
+        return self.cache.table.cpu().numpy() == 0
+
     def run(self, order: Order, part: int, baton: Baton | None) -> Baton | None:
         """Queue this stage's layers for one part of a window."""
         recording, text, size = self.recording, order.window["text"][0], self.recording.size_for(order.rows[part])
@@ -217,7 +227,7 @@ class Stage(Room):
         elif baton:
             note, rows = recording.inbox.part(order.window["turn"], part, len(baton.rows))
             note[:], rows[:] = baton.note, baton.rows
-        span = Span(text["position"], order.rows[part], text["slot"])
+        span = Span(text["position"], order.rows[part], text["slot"], self._absent(order.rows[part]))
         condition = ("if held",) * (part and recording.is_last)
         self._replays[*condition, "trunk", size](span)
         passed = None if recording.is_last else self._baton(order, part)

@@ -18,7 +18,7 @@ from ..experts.placement import Placement
 from ..experts.store import Ffn
 from .config import Config, Weights
 from .residual import Terms
-from ..ops.device import Program
+from ..ops.device import Program, Span
 from ..ops.host import round_up
 from ..ops.memory import Need
 from ..ops.products import Activations, activations, courier, linear, project, upload
@@ -42,12 +42,23 @@ def record_fetch(program: Program, layer: int, half: int) -> None:
     store, size = cache.store, math.ceil(cache.store.per_layer / 2)
     if layer not in store.span:
         return
+    experts, place = np.arange(store.per_layer)[half * size :][:size], staged_layer(program, layer)
     if store.spare:
-        experts = np.arange(store.per_layer)[half * size :][:size]
-        program.launches.append(lambda span: cache.read_absent(layer - store.span.start, experts))
+        program.launches.append(lambda span: cache.read_absent(place["index"], experts))
+
+    def copies(span: Span) -> list[list[int]] | None:
+        if span.absent is None:
+            return None
+        numbers, step = place["first_expert"] + experts, place["expert_bytes"]
+        edges = np.flatnonzero(np.diff(span.absent[numbers], prepend=False, append=False))
+        first, end = edges[::2], edges[1::2]  # neighbours go as one
+        homes = store.memory.data_ptr() + store.homes[numbers[first]]
+        return np.stack([place["staging"][half] + first * step, homes, (end - first) * step], 1).tolist()
+
     args = {"window": program.window, "courier": courier(program.device), "experts": store.per_layer, "half": half}
-    args |= {"layer": staged_layer(program, layer), "wanted": _wanted(program, store.per_layer)}
-    program.launch("fetch.cu:fetch_experts", 24, {}, args).signals = half
+    args |= {"layer": place, "wanted": _wanted(program, store.per_layer)}
+    fetch = program.launch("fetch.cu:fetch_experts", 24, {}, args)
+    fetch.signals, fetch.copies = half, copies
 
 # %% ../../nbs/model/05_moe.ipynb #3385fc14
 def feed_forward(x: torch.Tensor, ffn: Ffn, index: Any = ...) -> torch.Tensor:

@@ -46,6 +46,7 @@ class Launch:
     """One kernel. `tasks` is the most it can have, and `formats` are those of the weights that it multiplies.
 
     In a long chunk, one that `signals` a number runs beside those after it, until one `awaits` that number.
+    If `copies` gives a list of (to, from, bytes) for the chunk, the card's copy engine does those in its place.
     """
 
     file: str
@@ -56,6 +57,7 @@ class Launch:
     formats: Sequence[Format] = ()
     signals: int | None = None
     awaits: int | None = None
+    copies: Callable[["Span"], list[list[int]] | None] | None = None
 
     def struct(self) -> Any:
         return ffi.new(f"{KERNEL_ARGS[self.kernel]} *", to_c(self.args))
@@ -80,11 +82,12 @@ def compile_all(launches: Sequence[Launch], compiler: Callable[[str, Constants],
 
 # %% ../../nbs/ops/03_device.ipynb #03267f2a
 class Span(NamedTuple):
-    """The rows of a long chunk, for the steps that Python runs itself."""
+    """The rows of a long chunk, for the steps that Python runs itself, and the experts to stream whatever they want."""
 
     position: int
     rows: int
     slot: int = 0
+    absent: np.ndarray | None = None
 
 
 Replay = Callable[..., None]

@@ -292,6 +292,10 @@ class Gpu(Device):
                 graph.capture_end()
         return lambda span=None: graph.replay()
 
+    def copy_in(self, copies: list[list[int]]) -> None:
+        for copy in copies:
+            _call("cuMemcpyHtoDAsync", *copy, self._beside.cuda_stream)
+
     def _step_by_step(self, program: Program, codes: Iterator[Any]) -> Replay:
         starts = {id(launch): self._bind(launch, next(codes), overlap=False) for launch in program.kernels}
 
@@ -303,8 +307,11 @@ class Gpu(Device):
                         step(span)
                     elif step.signals is not None:
                         self._beside.wait_stream(main)
-                        with torch.cuda.stream(self._beside):
-                            starts[id(step)]()
+                        if step.copies and (copies := step.copies(span)) is not None:
+                            self.copy_in(copies)
+                        else:
+                            with torch.cuda.stream(self._beside):
+                                starts[id(step)]()
                         signals[step.signals] = self._beside.record_event()
                     else:
                         if step.awaits is not None:
