@@ -1,7 +1,8 @@
-// Attention over one split of the KV cache, on the tensor cores. A warp is a task: one split of one KV head of one
-// row, for the up to 16 query heads that share it. Constants: see attention.h.
-#define BLOCK_THREADS 32
-#define BLOCKS_PER_SM 8
+// Attention over one split of the KV cache, on the tensor cores. A warp takes one split of one KV head, for a tile of
+// 16 queries: the heads that share it, of ROWS_A_TILE rows. A block takes TILES neighbouring tiles, so that all but one
+// find the cells in the L1 cache. The other constants are attention.h's.
+#define BLOCK_THREADS (32 * TILES)
+#define BLOCKS_PER_SM (8 / TILES)
 #include "attention.h"
 #include "tensor.h"
 
@@ -21,7 +22,7 @@ INLINE float quad_max(float x) {
   return fmaxf(x, __shfl_xor_sync(~0u, x, 2));
 }
 
-// Of a lane's pairs, the first belongs to head QUAD and the second to head QUAD + 8.
+// Of a lane's pairs, the first belongs to query QUAD and the second to query QUAD + 8.
 struct Softmax { float peaks[2], sums[2], out[SPANS][8][4]; };
 
 // Turns the scores of 16 cells into weights, and rescales what has been summed if one of them is a new peak.
@@ -58,10 +59,19 @@ INLINE void add_values(Softmax &s, float weights[2][4], const u8 *const *values)
 }
 
 KERNEL(attend, AttentionArgs) {
-  SHARED uint4 queries[HEAD / 32][2][WARP];
-  TASKS(task, rows_in_slab(a) * a->kv_heads * a->splits) {
-    int split = task % a->splits, kv_head = task / a->splits % a->kv_heads;
-    int row = a->first_row + task / a->splits / a->kv_heads;
+  SHARED uint4 all_queries[TILES][HEAD / 32][2][WARP];
+  auto queries = all_queries[TILES > 1 ? THREAD / WARP : 0];
+  TASKS(task, CEIL(rows_in_slab(a), ROWS_A_TILE * TILES) * a->kv_heads * a->splits) {
+    int split = task % a->splits, kv_head = task / a->splits % a->kv_heads, last = task / a->splits / a->kv_heads;
+    // Late rows see most, so they go first. A tile's queries are `before` its last row.
+    if (TILES > 1) last = rows_in_slab(a) - 1 - (last * TILES + THREAD / WARP) * ROWS_A_TILE;
+    int row = a->first_row + last;
+    int queries_there = ROWS_A_TILE > 1 ? GROUP * MIN(ROWS_A_TILE, last + 1) : GROUP, before[2], heads[2];
+    if (TILES > 1 && last < 0) continue;
+    UNROLL for (int h = 0; h < 2; h++) {
+      int query = MIN(QUAD + 8 * h, queries_there - 1);
+      before[h] = ROWS_A_TILE > 1 ? query / GROUP : 0, heads[h] = kv_head * GROUP + query - before[h] * GROUP;
+    }
     const Text *text = text_of(a->window, row);
     Cells stored = cells_of(a, text);
     int position = position_of(text, row), share = cells_a_split(a, position);
@@ -70,7 +80,7 @@ KERNEL(attend, AttentionArgs) {
     WAIT();
     int next_cell = cell_at(a, row, position, MIN(begin + LANE, end - 1));
     UNROLL for (int i = 0; i < HEAD / 16; i++) {
-      i64 head = ((i64)row * a->kv_heads + kv_head) * GROUP + MIN(QUAD + i % 2 * 8, GROUP - 1);
+      i64 head = (i64)(row - before[i % 2]) * a->kv_heads * GROUP + heads[i % 2];
       queries[i / 2][i % 2][LANE] = halves_of(a->queries + head * HEAD + i / 2 * 32 + 8 * IN_QUAD);
     }
     Softmax s = {{-1e30f, -1e30f}};
@@ -88,7 +98,7 @@ KERNEL(attend, AttentionArgs) {
           mma_twice(scores[n], queries[part][0][LANE], queries[part][1][LANE],
               load_eight(keys[n], KEY_BITS, 32 * part + 8 * IN_QUAD));
         }
-        UNROLL for (int i = 0; i < 8; i++) if (first + half + i / 4 * 8 + 2 * IN_QUAD + i % 2 >= end)
+        UNROLL for (int i = 0; i < 8; i++) if (first + half + i / 4 * 8 + 2 * IN_QUAD + i % 2 >= end - before[i / 2 % 2])
           scores[i / 4][i % 4] = -1e30f;
         weigh(s, scores);
         add_values(s, scores, values);
@@ -96,8 +106,8 @@ KERNEL(attend, AttentionArgs) {
     }
     UNROLL for (int h = 0; h < 2; h++) {
       s.sums[h] += __shfl_xor_sync(~0u, s.sums[h], 1), s.sums[h] += __shfl_xor_sync(~0u, s.sums[h], 2);
-      if (QUAD + 8 * h >= GROUP) continue;
-      float *partial = partial_of(a, row, kv_head * GROUP + QUAD + 8 * h, split);
+      if (QUAD + 8 * h >= queries_there) continue;
+      float *partial = partial_of(a, row - before[h], heads[h], split);
       if (IN_QUAD == 0) partial[HEAD] = s.peaks[h], partial[HEAD + 1] = s.sums[h];
       UNROLL for (int i = 0; i < 4 * SPANS; i++) {
         float(*out)[4] = s.out[i / 4] + i % 2 * 4;

@@ -13,7 +13,7 @@ from strata_nb.engine.settings import KV_BITS
 from strata_nb.model.attention import Attention
 from strata_nb.model.config import RandomWeights, small_config
 from strata_nb.model.draft import write_small_model
-from strata_nb.ops.device import KvLayout, standalone
+from strata_nb.ops.device import KvLayout, Span, standalone
 from strata_nb.ops.memory import Extent
 from strata_nb.ops.products import receive
 
@@ -57,6 +57,21 @@ def test_attention_over_a_quantised_cache(device, kv, most):
     error = row_errors(out.terms.sum(1), attention.reference(x)).mean()
     device.close()
     assert most / 10 < error < most
+
+
+@pytest.mark.parametrize("group", [2, 3, 9])
+@pytest.mark.parametrize("device", ["emulated V100", *GPUS])
+def test_dense_attention_over_a_long_chunk_whose_rows_do_not_fill_their_tiles(device, group):
+    keys = {"indexer.top_k": 0, "head_count": 2 * group, "head_count_kv": 2}
+    config = small_config(**{f"attention.{key}": value for key, value in keys.items()})
+    device, attention = make_device(device), Attention(config, RandomWeights({}))
+    program, x = standalone(device, rows=37), device.mapped("x", 37, 256).normal_()
+    out = attention.record(program, receive(program, "x", x))
+    device.stretch(Extent(37, 37))
+    device.build(program)(Span(0, 37))
+    errors = row_errors(out.terms.sum(1), attention.reference(x))
+    device.close()
+    assert errors.max() < 0.003
 
 
 @pytest.mark.parametrize("ties", [False, True])

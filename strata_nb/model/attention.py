@@ -201,9 +201,11 @@ class Attention:
             program.workspace("wide", *parts) if program.is_long else device.buffer("parts", rows, *parts)
         )
         args |= {"splits": splits, "out": activations(program, "branch", self.heads * self.dim)}
+        tile_rows, tiles = (16 // constants["GROUP"], 4) if program.is_long and not self.indexer else (1, 1)
+        attend = "attend.cu:attend" if device.is_gpu else "attend.c:attend"
         for slab in _slabs(program, rows):
-            attend = "attend.cu:attend" if device.is_gpu else "attend.c:attend"
-            program.launch(attend, slab["slab"] * self.kv_heads * splits, constants, args | slab)
+            tasks = math.ceil(slab["slab"] / tile_rows / tiles) * self.kv_heads * splits
+            program.launch(attend, tasks, constants | {"ROWS_A_TILE": tile_rows, "TILES": tiles}, args | slab)
             program.launch(
                 "join_splits.cu:join_splits", slab["slab"] * self.heads, constants | {"SPLITS": splits}, args | slab
             )
