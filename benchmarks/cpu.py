@@ -10,6 +10,7 @@ import argparse
 import json
 import statistics
 import subprocess
+import time
 from dataclasses import asdict
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from strata_nb.lab.rig import describe, environment
 from strata_nb.ops.pool import default_workers
 
 PROMPT, REPLY = 512, 64
+REST_SECONDS = 5  # before either side's turn: the system tidies up after a process that has ended, and stalls the next
 
 SOURCE = '''"""Keep track of the stock in a small shop."""
 
@@ -156,7 +158,9 @@ def race(llama_bench, model, threads, rounds):
     with strata.load(model, device="cpu", pool_workers=threads, spec=1, context=2048) as engine:
         engine.generate(range(64), 8, ignore_eos=True)  # llama-bench warms up too
         for seed in range(rounds):
+            time.sleep(REST_SECONDS)
             runs["ours"].append(ours(engine, seed))
+            time.sleep(REST_SECONDS)
             runs["llama.cpp"].append(theirs(llama_bench, model, threads))
         result = describe(engine, slots=0) | {"runs": runs}
     for name in ("prefill_tps", "decode_tps"):
@@ -194,7 +198,7 @@ if __name__ == "__main__":
     parser.add_argument("llama_bench", type=Path)
     parser.add_argument("models", type=Path, nargs="+")
     parser.add_argument("--threads", type=int, default=default_workers(beside_gpu=False))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results/cpu.json")
     arguments = parser.parse_args()
     races = [race(arguments.llama_bench, model, arguments.threads, arguments.rounds) for model in arguments.models]

@@ -17,7 +17,7 @@ import torch
 import strata_nb as strata
 from strata_nb.experts.jobs import Rates
 from strata_nb.ops.compile import KERNEL_ARGS, KERNELS, cached_build, codebooks, defines, ffi
-from strata_nb.ops.device import Device, Launch
+from strata_nb.ops.device import Device
 from strata_nb.ops.gpu import Gpu
 from strata_nb.ops.host import Elastic, round_up
 
@@ -86,18 +86,18 @@ class EmulatedGpu(Gpu):
         return file, tuple(constants.items()), self.architecture  # built at its first use, since most are never run
 
     def _as_graph(self, program, codes):
-        steps = [(step, next(codes), step.struct()) if isinstance(step, Launch) else step for step in program.launches]
+        built = {id(launch): (next(codes), launch.struct()) for launch in program.kernels}
 
         def replay(span=None):
-            for step in steps:
-                if callable(step):
-                    step(span)
+            for launch in program.steps_for(span) if program.is_long else program.launches:
+                if callable(launch):
+                    launch(span)
                     continue
-                launch, code, struct = step
-                if launch.copies and (copies := launch.copies(span)) is not None:
-                    for copy in copies:
+                if launch.copies and span.absent is not None:
+                    for copy in launch.copies(span.absent):
                         ctypes.memmove(*copy)
                     continue
+                code, struct = built[id(launch)]
                 kernel = getattr(_emulated_library(*code), f"run_{launch.kernel}")
                 with _ONE_GRID:
                     kernel(ctypes.c_void_p(int(ffi.cast("size_t", struct))), min(launch.tasks, 5))

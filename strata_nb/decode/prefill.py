@@ -22,17 +22,19 @@ from ..errors import SettingError
 from ..ops.host import round_up
 from ..ops.memory import Extent
 
-# %% ../../nbs/decode/06_prefill.ipynb #4d4f4c99
-_WORTH_STREAMING = 6  # short chunks that take as long as one pass of all the experts over the link
+# %% ../../nbs/decode/06_prefill.ipynb #ded13070
+_WORTH_STREAMING = 3  # short chunks that take as long as a long one that streams, or half as long from a disk
 
 
-def room_for_chunks(stage: Stage, texts: tuple[int, ...], positions: int) -> tuple[int, float]:
-    """The most rows that fit beside the texts with no cache, and the share of experts that one text leaves out."""
+def room_for_chunks(stage: Stage, texts: tuple[int, ...], positions: int) -> tuple[int, float, int]:
+    """The most rows that fit with no cache, the share of experts missing, and the most rows not worth a long chunk."""
     device, store = stage.device, stage.cache.store
     rows = device.limit.rows * (device.is_gpu and device.pinned and stage.recording.model.is_quantised)
     while rows > device.capacity and stage.slots_at(Extent(max(texts), rows, True, texts)) < 0:
         rows -= min(512, rows // 2)
-    return max(rows, device.capacity), 1 - stage.slots_at(Extent(positions).alone()) / store.count
+    missing = 1 - stage.slots_at(Extent(positions).alone()) / store.count
+    short_chunks = _WORTH_STREAMING * (2 if store.spare else 1) if missing else 1
+    return max(rows, device.capacity), missing, short_chunks * device.capacity
 
 # %% ../../nbs/decode/06_prefill.ipynb #9bcb3034
 _FIXED_ROWS, _STREAMING_ROWS = 400, 4000
@@ -43,11 +45,11 @@ def chunk_ends(windows: Windows, slot: int, start: int, ends: Sequence[int], pos
     texts = tuple(
         round_up(positions, POSITIONS_A_STEP) if at == slot else each.room for at, each in enumerate(windows.texts)
     )
-    most, missing = zip(*ask_all(windows.stages, room_for_chunks, texts, positions), strict=True)
+    most, missing, too_few = zip(*ask_all(windows.stages, room_for_chunks, texts, positions), strict=True)
     short, longest, later_stages, cuts = windows.shape.capacity, min(most), len(windows.stages) - 1, [start]
     for end in ends:
         length = end - cuts[-1]
-        is_long = min(length, longest) > short * (_WORTH_STREAMING if max(missing) else 1)
+        is_long = min(length, longest) > max(too_few)
         overlapping = round(math.sqrt(length * later_stages / (_FIXED_ROWS + _STREAMING_ROWS * max(missing))))
         count = max(math.ceil(length / longest), overlapping) if is_long else math.ceil(length / short)
         cuts += np.linspace(cuts[-1], end, count + 1)[1:].round().astype(int).tolist()

@@ -10,6 +10,7 @@ __all__ = ['PATIENCE_SECONDS', 'POSITIONS_A_STEP', 'wait_until', 'Order', 'Baton
 import time
 from collections import deque
 from collections.abc import Callable, Hashable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -115,9 +116,10 @@ class Room:
         self.recording, self.device, self.spare, self.wanted_slots = recording, recording.device, spare, 0
         self.placement, self.cache = recording.placement, recording.placement.cache
         self._refilled: np.ndarray | None = None
+        self._slots_within = lru_cache(slots_within)  # a request asks a dozen times
 
     def slots_at(self, extent: Extent) -> int:
-        return slots_within(self.spare, self.recording, extent)
+        return self._slots_within(self.spare, self.recording, extent)
 
     def _extent(self, texts: tuple[int, ...], rows: int) -> Extent:
         extent = Extent(max(texts), rows, False, texts)
@@ -211,7 +213,7 @@ class Stage(Room):
         return self._baton(order, part)
 
     def _absent(self, rows: int) -> np.ndarray | None:
-        """The missing experts, if a chunk is so long that it wants nearly all. The table is read in the chunk's turn."""
+        """The missing experts, if a chunk wants nearly all and no disk or throttle is in the way."""
         store, is_long = self.cache.store, rows > self.device.capacity and self.device.extent.streaming
         if not is_long or rows * self.cache.used < _ROWS_AN_EXPERT * store.per_layer or store.spare or self.link_ns:
             return None
@@ -288,13 +290,14 @@ class Stage(Room):
     def logits(self, name: str, rows: int) -> np.ndarray:
         """What the last window left in the recording's buffer of that name. It must have been collected."""
         recording = self.recording
-        out = host_memory(4 * rows * recording.model.vocab).view(torch.float32).view(rows, -1)  # in huge pages
+        out = host_memory(4 * rows * recording.model.vocab).view(torch.float32).view(rows, -1)
+        out.zero_()  # all cores get its pages, sooner than the one that copies would
         head: Hashable = "head", recording.size_for(rows)
         for first in range(0, rows, WINDOW_ROWS):
             count = min(WINDOW_ROWS, rows - first)
             if rows > WINDOW_ROWS:
                 recording.programs[head].field("head_first")[:2].copy_(torch.tensor([first, count]).int())
-                self._replays[head]()
+                self._replays[head](Span(0, rows))
             out[first : first + count] = recording.logits[name][:count]
         return (out if recording.model.logit_scale == 1 else out.div_(recording.model.logit_scale)).numpy()
 

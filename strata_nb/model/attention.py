@@ -192,8 +192,11 @@ class Attention:
         args, constants, device = self.record_cells(program, x, queries=True), self._constants(program), program.device
         if self.indexer:
             for slab in _slabs(program, _index_slab(program)):
-                program.launch("indexer.cu:score_blocks", 2048 if program.is_long else 132, constants, args | slab)
-                program.launch("choose_blocks.cu:choose_blocks", slab["slab"], constants, args | slab)
+                score = program.launch(
+                    "indexer.cu:score_blocks", 2048 if program.is_long else 132, constants, args | slab
+                )
+                choose = program.launch("choose_blocks.cu:choose_blocks", slab["slab"], constants, args | slab)
+                score.first_row = choose.first_row = slab["first_row"]
         splits = 1 if program.is_long else 8 if not device.is_gpu else 65 if self.indexer else 256
         rows = device.window_rows if device.is_gpu and not program.is_long else max(program.rows, device.capacity)
         parts = self.heads, splits, self.dim + 4

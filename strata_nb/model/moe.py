@@ -18,7 +18,7 @@ from ..experts.placement import Placement
 from ..experts.store import Ffn
 from .config import Config, Weights
 from .residual import Terms
-from ..ops.device import Program, Span
+from ..ops.device import Program
 from ..ops.host import round_up
 from ..ops.memory import Need
 from ..ops.products import Activations, activations, courier, linear, project, upload
@@ -46,11 +46,9 @@ def record_fetch(program: Program, layer: int, half: int) -> None:
     if store.spare:
         program.launches.append(lambda span: cache.read_absent(place["index"], experts))
 
-    def copies(span: Span) -> list[list[int]] | None:
-        if span.absent is None:
-            return None
+    def copies(absent: np.ndarray) -> list[list[int]]:
         numbers, step = place["first_expert"] + experts, place["expert_bytes"]
-        edges = np.flatnonzero(np.diff(span.absent[numbers], prepend=False, append=False))
+        edges = np.flatnonzero(np.diff(absent[numbers], prepend=False, append=False))
         first, end = edges[::2], edges[1::2]  # neighbours go as one
         homes = store.memory.data_ptr() + store.homes[numbers[first]]
         return np.stack([place["staging"][half] + first * step, homes, (end - first) * step], 1).tolist()

@@ -10,7 +10,7 @@ __all__ = ['Module', 'Replay', 'WINDOW_ROWS', 'WINDOW_WORDS', 'to_c', 'Launch', 
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -46,7 +46,7 @@ class Launch:
     """One kernel. `tasks` is the most it can have, and `formats` are those of the weights that it multiplies.
 
     In a long chunk, one that `signals` a number runs beside those after it, until one `awaits` that number.
-    If `copies` gives a list of (to, from, bytes) for the chunk, the card's copy engine does those in its place.
+    Where the chunk names `absent` experts, the copy engine does its `copies` instead: to, from, and how many bytes.
     """
 
     file: str
@@ -57,7 +57,8 @@ class Launch:
     formats: Sequence[Format] = ()
     signals: int | None = None
     awaits: int | None = None
-    copies: Callable[["Span"], list[list[int]] | None] | None = None
+    first_row: int = 0
+    copies: Callable[[np.ndarray], list[list[int]]] | None = None
 
     def struct(self) -> Any:
         return ffi.new(f"{KERNEL_ARGS[self.kernel]} *", to_c(self.args))
@@ -82,7 +83,7 @@ def compile_all(launches: Sequence[Launch], compiler: Callable[[str, Constants],
 
 # %% ../../nbs/ops/03_device.ipynb #03267f2a
 class Span(NamedTuple):
-    """The rows of a long chunk, for the steps that Python runs itself, and the experts to stream whatever they want."""
+    """The rows of a long chunk, for the steps that Python runs itself, and any `absent` experts to stream blindly."""
 
     position: int
     rows: int
@@ -338,6 +339,12 @@ class Program:
     @property
     def is_long(self) -> bool:
         return self.rows > self.device.capacity
+
+    def steps_for(self, span: Span) -> Iterator[Launch | Callable[[Span], object]]:
+        """A long chunk leaves out the kernels for rows that it lacks, and streams nothing if nothing is missing."""
+        for step in self.launches:
+            if callable(step) or (self.device.extent.streaming if step.copies else step.first_row < span.rows):
+                yield step
 
     def launch(
         self, kernel: str, tasks: int, constants: Constants, args: dict[str, Any], formats: Iterable[Format] = ()
