@@ -161,9 +161,10 @@ class Stages:
             if pack != "IQ3_XXS":
                 with self.engine(pack, vram="12GiB", context=4608) as engine:
                     self.keep(f"{pack}-12GiB", bench(engine))
-            theirs = llama_cpp.measure(self.llama, self.twin, llama_cpp.flags_for_12_gib(ModelFile(self.twin)))
-            print(" ", pack, "llama.cpp", theirs, flush=True)
-            self.save(f"{pack}-llama.cpp", theirs)
+            for way in llama_cpp.WAYS:
+                flags = llama_cpp.flags_for_12_gib(ModelFile(self.twin), way)
+                self.save(f"{pack}-llama.cpp-{way}", theirs := llama_cpp.measure(self.llama, self.twin, flags))
+                print(" ", pack, way, {name: theirs[name] for name in ("decode_tps", "prefill_tps")}, flush=True)
 
     def formats(self):
         from formats import format_rates

@@ -17,17 +17,19 @@ from urllib.request import urlopen
 
 from strata_nb.lab.bench import walk
 
-# At 12 GiB it is fastest with no drafts, no CPU share, and all the room that is left as a cache of experts.
+# At 12 GiB it is fastest with no CPU share, and all the room that is left as a cache of experts.
 FLAGS = "-t 14 -fa on -fit off -ngl 99 -b 2048 -ub 2048 -c 8192 -np 1 -cmoe -lm none".split()
 ROOM_MIB = 10060  # for the dense weights and that cache
+WAYS = {"plain": ([], 0), "mtp": ("--spec-type draft-mtp --spec-draft-n-max 3".split(), 2000)}  # and the MiB they take
 
 
-def flags_for_12_gib(file):
-    """The tables of embeddings stay in RAM, and with no drafts the MTP layer is not loaded."""
+def flags_for_12_gib(file, way):
+    """The tables of embeddings stay in RAM, and the MTP layer is loaded only for drafts."""
+    flags, taken = WAYS[way]
     drafter = f"blk.{file.metadata['qwen4exp.block_count'] - 1}."
     elsewhere = ("_exps", "embd", drafter)
     dense = sum(each.data.nbytes for name, each in file.tensors.items() if not any(part in name for part in elsewhere))
-    return [*FLAGS, "--moe-cache-mib", str(ROOM_MIB - (dense >> 20))]
+    return [*FLAGS, *flags, "--moe-cache-mib", str(ROOM_MIB - taken - (dense >> 20))]
 
 
 def free_port():
