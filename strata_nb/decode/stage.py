@@ -217,6 +217,7 @@ class Stage(Room):
         store, is_long = self.cache.store, rows > self.device.capacity and self.device.extent.streaming
         if not is_long or rows * self.cache.used < _ROWS_AN_EXPERT * store.per_layer or store.spare or self.link_ns:
             return None
+        self._wait(self.device.is_idle)  # a window that is still queued may change the table
         return self.cache.table.cpu().numpy() == 0
 
     def run(self, order: Order, part: int, baton: Baton | None) -> Baton | None:
