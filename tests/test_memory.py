@@ -9,6 +9,7 @@ import torch
 from devices import CUDA, load_on, make_device, row_errors
 
 import strata_nb as strata
+from strata_nb.decode.prefill import chunk_ends
 from strata_nb.engine.settings import KV_BITS
 from strata_nb.model.attention import Attention
 from strata_nb.model.config import RandomWeights, small_config
@@ -103,6 +104,17 @@ def test_unused_context_takes_no_slots_and_a_long_chunk_gives_back_what_it_borro
         assert device.extent == Extent(2048).alone() and stage.cache.slots == engine.store.count
         assert stage.fit((2048,), rows=128) == stage.cache.slots == 0 and device.extent.streaming
         assert stage.fit((2048,), rows=0) == engine.store.count and device.extent == Extent(2048).alone()
+
+
+def test_a_prompt_is_one_long_chunk_sooner_if_no_expert_must_stream(small):
+    with load_on("emulated", small, context=512) as engine:
+
+        def cuts(length):
+            return chunk_ends(engine._windows, 0, 0, [length], length)
+
+        assert cuts(64) == [64] and cuts(66) == [66]
+        engine.stages[0].slots_at = lambda extent: engine.store.count // 2
+        assert cuts(66) == [33, 66] and cuts(192) == [64, 128, 192] and cuts(193) == [193]
 
 
 def test_a_long_chunk_borrows_the_drafters_slots_first(tmp_path):
