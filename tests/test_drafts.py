@@ -105,14 +105,14 @@ def test_auto_gives_up_on_a_useless_drafter(engine, monkeypatch):
     assert engine.generate(PROMPT, 240, **SAMPLED).stats.drafted < 240
 
 
-def paced(gains, seconds, parts=1):
+def paced(gains, seconds, parts=1, texts=1):
     """The widths and cuts that auto takes, if windows could gain so many tokens, and take `seconds`."""
     pacer, chosen = Pacer(True, None, None, 10, parts), Counter()
     for gain in gains:
-        drafter, (rows,), _, cut = pacer.choose([np.array([1])], [8])
+        drafter, (rows, *_), _, cut = pacer.choose([np.array([1])] * texts, [min(8, 16 // texts)] * texts)
         tokens = min(rows, gain)
         counts = {"rows": rows, "tokens": tokens, "drafts": rows - 1, "accepted": tokens - 1, "cut": cut}
-        results = {0: Result(0, 0, rows, 0, [0] * tokens)}
+        results = dict.fromkeys(range(texts), Result(0, 0, rows, 0, [0] * tokens))
         pacer.observe(SimpleNamespace(results=results, seconds=seconds(rows, cut, tokens), drafter=drafter, **counts))
         chosen[rows, cut] += 1
     return chosen
@@ -141,6 +141,18 @@ def test_auto_recovers_from_a_start_that_misleads(right, misses):
         chosen = paced(gains, lambda rows, *_: seconds_of(steady[rows - 1], stalls[rows - 1]))
         counts += [chosen[rows, 0] for rows in widths]
     tokens, times = np.cumsum(right ** (widths - 1)), steady + stalls
+    assert counts @ tokens / (counts @ times) / max(tokens / times) > 0.95
+
+
+@pytest.mark.parametrize("right", [0.75, 0.2])
+def test_auto_drafts_for_a_batch_if_that_pays(right):
+    """The times are like those of four texts on an H200."""
+    times, counts = np.array([5.6, 8.4, 10.9, 12.4]), np.zeros(4)
+    for seed in range(8):
+        gains = np.random.default_rng(seed).geometric(1 - right, 300)
+        chosen = paced(gains, lambda rows, *_: seconds_of(times[rows - 1]), texts=4)
+        counts += [chosen[rows, 0] for rows in range(1, 5)]
+    tokens = np.cumsum(right ** np.arange(4))
     assert counts @ tokens / (counts @ times) / max(tokens / times) > 0.95
 
 

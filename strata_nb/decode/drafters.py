@@ -82,7 +82,8 @@ class Costs:
 
 def _all_widths(known: dict[int, float], texts: int) -> np.ndarray:
     def typical(width: int) -> float:
-        return (1 + _A_ROW * (texts * width - 1)) * _DRAFTS ** (width > 1) * _WIDE ** (texts * width > 4)
+        steps = _DRAFTS ** (width > 1) * _WIDE ** (width > 4) if texts == 1 else 1
+        return (1 + _A_ROW * (texts * width - 1)) * steps
 
     def guess(width: int) -> float:
         near = min(known, key=lambda each: (abs(each - width), each))
