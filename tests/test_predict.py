@@ -212,6 +212,11 @@ def test_more_vram_is_never_slower(engine):
     assert min(np.diff(speeds)) > -1e-6 and speeds[-1] > 1.05 * speeds[0]
 
 
+def test_a_v100_is_not_promised_more_than_its_kernels_give_on_an_h200():
+    forced = Results.open(RESULTS / "results/h200/forced/V100-path-all.json").arms[0].median("prefill_tps")
+    assert forced / 4 < strata.predict("V100", vram="80GiB").prefill_tps < forced / 2
+
+
 def test_auto_is_the_best_share_and_width():
     auto = strata.predict("V100 EPYC")
     fixed = [

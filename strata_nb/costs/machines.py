@@ -21,6 +21,7 @@ class Card(NamedTuple):
     tflops: float  # dense, 16-bit
     link_gbs: float
     is_amd: bool = False
+    is_volta: bool = False
 
 
 CARDS = {
@@ -38,8 +39,8 @@ CARDS = {
     "RTX PRO 4500": Card(32, 896, 2.41, 200, 52),
     "RTX PRO 5000": Card(72, 1344, 2.38, 260, 52),
     "RTX PRO 6000": Card(96, 1792, 2.62, 500, 52),
-    "V100": Card(32, 900, 1.53, 125, 13),
-    "PG500-216": Card(32, 1132, 1.38, 110, 13),
+    "V100": Card(32, 900, 1.53, 125, 13, is_volta=True),
+    "PG500-216": Card(32, 1132, 1.38, 110, 13, is_volta=True),
     "H100": Card(80, 3350, 1.98, 989, 52),
     "H100 NVL": Card(94, 3900, 1.79, 835, 52),
     "H200": Card(140, 4800, 1.98, 989, 52),

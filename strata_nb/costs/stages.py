@@ -201,12 +201,19 @@ def _token_seconds(
     return {2: overlapped} if case.pipelined else {1: in_turn, 2: overlapped}
 
 # %% ../../nbs/costs/02_stages.ipynb #44572ecb
+# Our kernels imitate the tensor cores on a V100. An H200 that does so gives 23 TFLOP/s, and this share of a V100's
+# peak is that rate, scaled by multiprocessors and clock.
+_IMITATED_EFFICIENCY = 0.086
+
+
 def prompt_seconds(constants: Constants, case: Case, stages: Sequence[StageTime]) -> float:
     chunks, times = max(1, case.prompt / constants.chunk), []
     for index, (card, layers, slots, *_) in enumerate(stages):
         cached, tokens = min(slots / (layers * case.pack.experts), 1), case.prompt / chunks
         handing = ((index > 0) + (index < len(stages) - 1)) * parts.hand_off_seconds(card, tokens)
-        times.append(layers * parts.chunk_seconds(constants, card, case.pack, cached, tokens) + handing)
+        imitates = card.is_volta and case.engine == "strata_nb"
+        own = replace(constants, prefill_efficiency=_IMITATED_EFFICIENCY) if imitates else constants
+        times.append(layers * parts.chunk_seconds(own, card, case.pack, cached, tokens) + handing)
     return sum(times) + (chunks - 1) * max(times)
 
 # %% ../../nbs/costs/02_stages.ipynb #fd2f1dfc
