@@ -7,8 +7,8 @@
 #define JOB_ROWS 64
 #define GROUP_STRIDE 5  // 32 halves are four uint4, and a fifth keeps a warp's reads in different banks
 
-// 128 columns of the job's rows. A lane of each quad takes one of their four groups.
-typedef uint4 Stage[JOB_ROWS][4 * GROUP_STRIDE];
+// 128 columns of the job's rows, in four groups. A V100 reads down a column, so its rows are of odd length.
+typedef uint4 Stage[JOB_ROWS][4 * GROUP_STRIDE - (ARCH < 750)];
 struct Inputs { const u16 *halves; int width, columns, count; const int *rows; Stage *stages; };
 
 INLINE void start_stage(const Inputs &x, int step) {
@@ -24,6 +24,56 @@ INLINE void start_stage(const Inputs &x, int step) {
 struct Sets { const u8 *tiles[2]; int rows[2]; };
 typedef float Sums[2][JOB_ROWS / 8][4];
 
+#ifdef HAS_MMA
+// A lane unpacks one group of four rows.
+INLINE Halves unpacked(int type, const Sets &w, int k, u32 first, u32 last, const u32 *codebook) {
+  return Halves(type, w.tiles[k / 2], w.rows[k / 2] + k % 2 * 8 + QUAD, MIN(first + IN_QUAD, last), codebook);
+}
+
+INLINE void add_products(int type, const Halves *weights, const Stage &stage, int count, Sums sums) {
+  FOUR(i) {
+    uint4 octets[4];
+    FOUR(k) octets[k] = weights[k].octet(type, i);
+    UNROLL for (int n = 0; n < JOB_ROWS / 8; n += 2) if (n == 0 || 8 * n < count) BOTH(m) {
+      uint4 b = stage[8 * (n + m) + QUAD][IN_QUAD * GROUP_STRIDE + i];
+      BOTH(set) mma_twice(sums[set][n + m], octets[2 * set], octets[2 * set + 1], b);
+    }
+  }
+}
+
+INLINE void hand_out(Sums) {}
+#else
+// On a V100 a lane unpacks four groups of one row, and the sums stay as its tensor cores hold them until the end.
+INLINE Halves unpacked(int type, const Sets &w, int k, u32 first, u32 last, const u32 *codebook) {
+  int row = (LANE < 16 ? w.rows[0] : w.rows[1]) + LANE % 16;
+  return Halves(type, LANE < 16 ? w.tiles[0] : w.tiles[1], row, MIN(first + k, last), codebook);
+}
+
+INLINE void add_products(int type, const Halves *weights, const Stage &stage, int count, Sums sums) {
+  FOUR(k) FOUR(i) {
+    uint4 octet = weights[k].octet(type, i);
+    UNROLL for (int n = 0; n < JOB_ROWS / 8; n += 2) if (n == 0 || 8 * n < count) BOTH(m) {
+      uint4 b = stage[8 * (n + m) + LANE % 4 + LANE / 16 * 4][k * GROUP_STRIDE + i];
+      mma_volta(sums[0][n + m], sums[1][n + m], octet.x, octet.y, b.x, b.y);
+      mma_volta(sums[0][n + m], sums[1][n + m], octet.z, octet.w, b.z, b.w);
+    }
+  }
+}
+
+// Gives each sum to the lane that has it on other cards.
+INLINE void hand_out(Sums sums) {
+  EIGHT(n) {
+    float held[2][4];
+    BOTH(set) FOUR(i) held[set][i] = sums[set][n][i];
+    BOTH(set) FOUR(i) FOUR(k) {
+      int row = 16 * set + QUAD + i / 2 * 8, column = 2 * IN_QUAD + i % 2;
+      float sum = __shfl_sync(~0u, held[k / 2][k % 2 * 2 + i % 2], (row & ~2) + (column & 2));
+      if (2 * k == (row & 2) + (column & 4)) sums[set][n][i] = sum;
+    }
+  }
+}
+#endif
+
 INLINE void multiply_as(int type, const Sets &w, const Inputs &x, Sums sums, u32 *entries) {
   const int step_bytes = 32 * 128 * block_bytes(type) / block_values(type), steps = CEIL(x.columns, 128);
   auto prefetch = [&](int step) {
@@ -36,21 +86,12 @@ INLINE void multiply_as(int type, const Sets &w, const Inputs &x, Sums sums, u32
   SYNC();
   UNROLL_NONE for (int step = 0; step < steps; step++) {
     prefetch(step + 4);
-    Halves weights[2][2];
-    u32 group = MIN(4 * step + IN_QUAD, x.columns / 32 - 1);  // past the end, the inputs are zero
-    BOTH(set) BOTH(low)
-      weights[set][low] = Halves(type, w.tiles[set], w.rows[set] + 8 * low + QUAD, group, codebook_at(type, entries));
+    Halves weights[4];  // past the last group, the inputs are zero
+    FOUR(k) weights[k] = unpacked(type, w, k, 4 * step, x.columns / 32 - 1, codebook_at(type, entries));
     finish_copies();
     SYNC();
     if (step + 1 < steps) start_stage(x, step + 1);
-    FOUR(i) {
-      uint4 octets[2][2];
-      BOTH(set) BOTH(low) octets[set][low] = weights[set][low].octet(type, i);
-      UNROLL for (int n = 0; n < JOB_ROWS / 8; n += 2) if (n == 0 || 8 * n < x.count) BOTH(m) {
-        uint4 b = x.stages[step % 2][8 * (n + m) + QUAD][IN_QUAD * GROUP_STRIDE + i];
-        BOTH(set) mma_twice(sums[set][n + m], octets[set][0], octets[set][1], b);
-      }
-    }
+    add_products(type, weights, x.stages[step % 2], x.count, sums);
   }
 }
 
@@ -59,6 +100,7 @@ INLINE void multiply(int type, const Sets &w, const Inputs &x, Sums sums, u32 *e
   SYNC();
 #define TYPE(name) case name: multiply_as(name, w, x, sums, entries); break;
   switch (type) { TYPES }
+  hand_out(sums);
 }
 
 // Each output that a lane holds: row `r` of the job, and `unit` of a set's 16.

@@ -116,6 +116,15 @@ INLINE void mma(float *c, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 #endif
 }
+#else
+// A V100's product: 32 x 4 halves, a row from each lane, times 4 x 8, column LANE % 4 + LANE / 16 * 4 from each.
+// Of a lane's eight sums, `c` and then `d`, sum i is of row (LANE & ~2) + (i & 2) and column (LANE & 2) + (i & 5).
+INLINE void mma_volta(float *c, float *d, u32 a0, u32 a1, u32 b0, u32 b1) {
+  asm volatile("mma.sync.aligned.m8n8k4.row.col.f32.f16.f16.f32"
+      " {%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9}, {%10,%11}, {%0,%1,%2,%3,%4,%5,%6,%7};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]), "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a0), "r"(a1), "r"(b0), "r"(b1));
+}
 #endif
 
 #if ARCH >= 800

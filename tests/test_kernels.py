@@ -127,7 +127,7 @@ def test_expert_has_the_same_bits_everywhere(variant, rows):
     assert [name for name in FORMATS if not torch.equal(here[name][2], on_cpu[name][2][:rows])] == []
 
 
-@pytest.mark.parametrize("variant", ["emulated", CUDA])
+@pytest.mark.parametrize("variant", ["emulated", "emulated V100", CUDA])
 def test_long_experts_are_close_to_floats(variant):
     device, names, rows = make_device(variant), list(FORMATS), 19
     layers = [random_experts(1, 256, 256, name, name) for name in names]

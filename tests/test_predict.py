@@ -212,9 +212,13 @@ def test_more_vram_is_never_slower(engine):
     assert min(np.diff(speeds)) > -1e-6 and speeds[-1] > 1.05 * speeds[0]
 
 
-def test_a_v100_is_not_promised_more_than_its_kernels_give_on_an_h200():
-    forced = Results.open(RESULTS / "results/h200/forced/V100-path-all.json").arms[0].median("prefill_tps")
-    assert forced / 4 < strata.predict("V100", vram="80GiB").prefill_tps < forced / 2
+def test_only_our_engine_reads_prompts_slower_for_a_v100s_tensor_cores(monkeypatch):
+    def speeds():
+        return [strata.predict("V100", vram="80GiB", engine=each).prefill_tps for each in ("strata_nb", "strata")]
+
+    ours, theirs = speeds()
+    monkeypatch.setitem(CARDS, "V100", CARDS["V100"]._replace(is_volta=False))
+    assert ours < speeds()[0] and theirs == speeds()[1]
 
 
 def test_auto_is_the_best_share_and_width():

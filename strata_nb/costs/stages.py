@@ -201,9 +201,9 @@ def _token_seconds(
     return {2: overlapped} if case.pipelined else {1: in_turn, 2: overlapped}
 
 # %% ../../nbs/costs/02_stages.ipynb #44572ecb
-# Our kernels imitate the tensor cores on a V100. An H200 that does so gives 23 TFLOP/s, and this share of a V100's
-# peak is that rate, scaled by multiprocessors and clock.
-_IMITATED_EFFICIENCY = 0.086
+# On a V100 our attention and delta rule imitate newer tensor cores. This estimate of what is left of the card's peak
+# takes the imitation's rate on an H200, scaled by multiprocessors and clock.
+_VOLTA_EFFICIENCY = 0.25
 
 
 def prompt_seconds(constants: Constants, case: Case, stages: Sequence[StageTime]) -> float:
@@ -212,7 +212,7 @@ def prompt_seconds(constants: Constants, case: Case, stages: Sequence[StageTime]
         cached, tokens = min(slots / (layers * case.pack.experts), 1), case.prompt / chunks
         handing = ((index > 0) + (index < len(stages) - 1)) * parts.hand_off_seconds(card, tokens)
         imitates = card.is_volta and case.engine == "strata_nb"
-        own = replace(constants, prefill_efficiency=_IMITATED_EFFICIENCY) if imitates else constants
+        own = replace(constants, prefill_efficiency=_VOLTA_EFFICIENCY) if imitates else constants
         times.append(layers * parts.chunk_seconds(own, card, case.pack, cached, tokens) + handing)
     return sum(times) + (chunks - 1) * max(times)
 

@@ -79,4 +79,20 @@ static __attribute__((noinline)) void mma(float *c, u32 a0, u32 a1, u32 a2, u32 
     for (int k = 0; k < 16; k++) c[i] += a[group + i / 2 * 8][k] * b[k][pair + i % 2];
   __syncwarp();
 }
+#else
+// m8n8k4: four products of 8 x 4 times 4 x 8, each in a pair of quads that are 16 lanes apart.
+static __attribute__((noinline)) void mma_volta(float *c, float *d, u32 a0, u32 a1, u32 b0, u32 b1) {
+  static float a[4][8][4], b[4][8][4];
+  int lane = threadIdx.x % 32, product = lane / 4 % 4, upper = lane / 16 * 4;
+  for (int k = 0; k < 4; k++) {
+    a[product][lane % 4 + upper][k] = from_half((k < 2 ? a0 : a1) >> 16 * (k % 2));
+    b[product][lane % 4 + upper][k] = from_half((k < 2 ? b0 : b1) >> 16 * (k % 2));
+  }
+  __syncwarp();
+  for (int i = 0; i < 8; i++) {
+    int row = (lane & 1) + (i & 2) + upper, column = (i & 4) + (lane & 2) + (i & 1);
+    for (int k = 0; k < 4; k++) (i < 4 ? c : d)[i % 4] += a[product][row][k] * b[product][column][k];
+  }
+  __syncwarp();
+}
 #endif
