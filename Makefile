@@ -1,13 +1,15 @@
 PYTHON ?= python3
-PYTHONS ?= python3.11 python3.12
 export DOCS_JOBS ?= 1
+# uv leaves bytecode to the first import, and without it torch takes several times as long to start.
+unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
 READY := .venv/.ready
 
 # CUDA 13 needs compute capability 7.5 and driver 580, so a V100 or an older driver gets CUDA 12.6.
-# To choose for yourself: make setup TORCH=cpu, cu126 or cu130.
+# To choose for yourself: make setup TORCH=cpu, cu126 or cu132.
 TORCH ?= $(shell nvidia-smi --query-gpu=compute_cap,driver_version --format=csv,noheader 2>/dev/null | awk -F, \
-	'/^[0-9]/ { cards++; if ($$1 + 0 < 7.5 || $$2 + 0 < 580) old++ } END { print (!cards ? "cpu" : old ? "cu126" : "cu130") }')
+	'/^[0-9]/ { cards++; if ($$1 + 0 < 7.5 || $$2 + 0 < 580) old++ } END { print (!cards ? "cpu" : old ? "cu126" : "cu132") }')
+TORCH_VERSION = $(if $(filter cu126,$(TORCH)),2.14.*,2.16.0)
 # Linux without a card still gets CUDA 12's compiler, for the tests. macOS has none.
 EXTRAS = dev$(if $(filter Linux,$(shell uname)),$(CUDA_EXTRA))
 CUDA_EXTRA = ,$(if $(filter cu13%,$(TORCH)),cuda13,cuda12)
@@ -49,21 +51,22 @@ export: $(READY)
 refit: $(READY)
 	$(BIN)/python -c 'from pathlib import Path; from strata_nb.lab.fit import refit; print(refit(Path("benchmarks")))'
 
-# Install the last commit as a user would, with each of PYTHONS, and try it. It downloads every requirement.
+# Install the last commit as a user would, and try it. It downloads every requirement.
 check-install:
-	for python in $(PYTHONS); do $$python tests/check_install.py || exit; done
+	$(PYTHON) tests/check_install.py
 
 setup:
 	rm -f $(READY)
 	$(MAKE) $(READY)
 
-# pip finds the right build of torch only if it is set up with a source for it; uv knows where PyTorch keeps each.
+# uv knows where PyTorch keeps each build. Where only PyPI can be reached, its build does for a machine with no card.
+INSTALL = $(BIN)/uv pip install -q --python $(BIN)/python
 $(READY): settings.ini constraints.txt setup.py pyproject.toml
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: set PYTHON=...")'
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -q '$(shell grep ^torch== constraints.txt)+$(TORCH)' 2>/dev/null || { $(BIN)/pip install -q uv && \
-		$(BIN)/uv pip install --python $(BIN)/python --torch-backend $(TORCH) --reinstall-package torch -c constraints.txt torch; }
-	$(BIN)/pip install -q -c constraints.txt -e '.[$(EXTRAS)]'
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 15) or sys.exit("Python 3.15 or later is needed: set PYTHON=...")'
+	test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/pip install -q uv; }
+	$(INSTALL) --torch-backend $(TORCH) --reinstall-package torch 'torch==$(TORCH_VERSION)' || \
+		{ test $(TORCH) = cpu && $(INSTALL) 'torch==$(TORCH_VERSION)'; }
+	$(INSTALL) -c constraints.txt -e '.[$(EXTRAS)]'
 	touch $@
 
 .venv/quarto: | $(READY)

@@ -1,19 +1,33 @@
+import ctypes
 import os
+import sysconfig
+from pathlib import Path
 
 import pytest
-import torch
-
-from strata_nb.model.draft import write_small_model
 
 SLOWEST = ["kernels", "models", "split", "faults", "memory", "oracles", "drafts", "browser", "low_ram", "batch"]
 
 
+def use_the_nvrtc_that_knows_a_v100():
+    """PyPI's torch loads CUDA 13's, and the first one stays. So this comes before anything imports torch."""
+    for library in Path(sysconfig.get_path("purelib")).glob("nvidia/cuda_nvrtc/lib/libnvrtc.so.12"):
+        from cuda.bindings import nvrtc
+
+        ctypes.CDLL(library)
+        nvrtc.nvrtcVersion()
+
+
 @pytest.fixture(scope="session")
 def small(tmp_path_factory):
+    from strata_nb.model.draft import write_small_model
+
     return write_small_model(tmp_path_factory.mktemp("models") / "small.gguf", mtp=True)
 
 
 def pytest_configure():
+    use_the_nvrtc_that_knows_a_v100()
+    import torch
+
     if "PYTEST_XDIST_WORKER" in os.environ:  # torch's threads would spin while they wait for another worker's core
         torch.set_num_threads(1)
 
@@ -25,5 +39,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
+    import torch
+
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA card")

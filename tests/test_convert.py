@@ -46,7 +46,7 @@ MODELS = {
 
 
 def noise(name, shape):
-    return torch.from_numpy(np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)).bfloat16()
+    return torch.from_numpy(np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)).float().bfloat16()
 
 
 def edit_weights(folder, change):

@@ -179,8 +179,8 @@ def test_a_sound_setup_passes_in_silence(machine, setup):
     [
         ((61, 12060, CU126, NVRTC126), r"sm_61\) is too old"),
         ((70, 13000, CU130, NVRTC13), r"no code for The card \(sm_70\).*backend cu126.*\[cuda12\]"),
-        ((120, 13000, CU126, NVRTC126), r"no code for.*Run these.*backend cu130.*\[cuda13\]"),
-        ((120, 12080, CU126, NVRTC126), r"no code for.*driver to 580.*backend cu130"),
+        ((120, 13000, CU126, NVRTC126), r"no code for.*Run these.*backend cu132.*\[cuda13\]"),
+        ((120, 12080, CU126, NVRTC126), r"no code for.*driver to 580.*backend cu132"),
         ((120, 13000, ("12.6", ["sm_90", "compute_90"]), NVRTC126), r"cannot compile for.*\[cuda13\]"),
         ((86, 13000, CU126, NO_NVRTC), r"needs NVRTC.*\[cuda12\]"),
         ((86, 13000, CU130, NO_NVRTC), r"needs NVRTC.*\[cuda13\]"),
@@ -198,7 +198,7 @@ def test_a_mismatch_says_what_to_install(machine, setup, message):
 @pytest.mark.parametrize(
     ("setup", "message"),
     [
-        ((86, 13000, CPU_ONLY), "CPU only.*backend cu130"),
+        ((86, 13000, CPU_ONLY), "CPU only.*backend cu132"),
         ((70, 13000, CPU_ONLY), "CPU only.*backend cu126"),
         ((86, 12040, CU130), "torch is for CUDA 13.*stops at CUDA 12.*backend cu126"),
         ((86, 11080, CU126), "driver to 525"),

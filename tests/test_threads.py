@@ -85,7 +85,7 @@ def test_stop_at_each_line_leaves_the_engine_to_other_threads(engine):
     for place in places:
         stops += stopped_at(lambda: sample(engine, count), place.__eq__)
         assert beside(sample, engine, count).result(60) == expected, place
-    assert stops > 200
+    assert stops > 0.9 * len(places) > 150
 
 
 def test_an_observer_may_tune_and_no_more(engine):

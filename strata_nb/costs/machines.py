@@ -9,7 +9,7 @@ __all__ = ['CARDS', 'CPUS', 'MACHINES', 'PACKS', 'Card', 'Cpu', 'known_name', 'l
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 from ..errors import unknown_name
 
@@ -80,15 +80,12 @@ CPUS = {
 }
 
 # %% ../../nbs/costs/00_machines.ipynb #5aaeeecf
-_Entry = TypeVar("_Entry")
-
-
 def known_name(text: Any, table: Mapping[str, Any]) -> str | None:
     found = [name for name in table if re.search(rf"\b{re.escape(name)}\b(?! (Ti|Super|XTX)\b)", str(text), re.I)]
     return max(found, key=len, default=None)
 
 
-def look_up(kind: str, text: Any, table: Mapping[str, _Entry]) -> _Entry:
+def look_up[Entry](kind: str, text: Any, table: Mapping[str, Entry]) -> Entry:
     if not (name := known_name(text, table)):
         raise unknown_name(kind, str(text), list(table))
     return table[name]

@@ -57,8 +57,8 @@ class Ranks:
         if not dist.is_initialized():
             dist.init_process_group("gloo")
         self.rank, self.lanes = dist.get_rank(), {rank: ThreadLane() for rank in range(1, dist.get_world_size())}
-        self._calls = dist.new_group(backend="gloo", timeout=timedelta(days=3650))
-        self._pulses = dist.new_group(backend="gloo", timeout=timedelta(seconds=STALL_SECONDS))
+        self._calls: Any = dist.new_group(backend="gloo", timeout=timedelta(days=3650))
+        self._pulses: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=STALL_SECONDS))
         self._leaving, self._lost = threading.Event(), False
         self._pulse = threading.Thread(target=self._beat, name="strata_nb pulse", daemon=True)
         self._pulse.start()

@@ -71,7 +71,7 @@ class Planner:
     def plan(self, turn: int, window: TracedWindow, shares: np.ndarray) -> np.ndarray:
         """Serve a window with `shares[visit, misses]` for the link, and return its counts."""
         (visits, experts), count = window.routing, len(window.routing.visits)
-        self._windows[:count, _ROWS] = np.minimum(visits["rows"], REPORTED_ROWS)
+        self._windows[:count, _ROWS] = visits["rows"].clip(max=REPORTED_ROWS)
         self._windows[:count, _ADMIT], self._windows[:count, _TAIL_SKIP] = window.admit, window.tail_skip
         self._choices[:count, : experts.shape[1]], self._shares[:count] = experts, shares
         self._received[:], self._courier.visited = self._sent[turn], 0
@@ -169,9 +169,9 @@ class _Run:
         return True
 
     def _shares(self, window: TracedWindow, same_cache: bool) -> np.ndarray:
-        visits = window.routing.visits
+        visits: Any = window.routing.visits  # mypy takes minutes over numpy's overloads for these fields
         if same_cache:
-            return (visits["linked"] / np.maximum(visits["linked"] + visits["pooled"], 1))[:, None] * MISS_COUNTS
+            return (visits["linked"] / (visits["linked"] + visits["pooled"]).clip(1))[:, None] * MISS_COUNTS
         share = window.link_share if self.share is None else self.share
         return (share if window.admit else 1) * MISS_COUNTS
 

@@ -241,7 +241,7 @@ def _strata_records(path: Path, start: bytes) -> np.ndarray:
     records = np.frombuffer(data, record, len(data) // record.itemsize)
     impossible = (records["layer"] < 0) | (records["layer"] >= MOST_VISITS) | (records["experts"] >> 15 != 0).any(1)
     if len(wrong := np.flatnonzero(impossible | (records["used"] != used))):
-        layer, count, experts, _ = records[wrong[0]]
+        layer, count, experts = (records[name][wrong[0]] for name in ("layer", "used", "experts"))
         raise ValueError(f"record {wrong[0]} has layer {layer} and {count} experts, {experts.tolist()}")
     if len(data) % record.itemsize:
         raise ValueError(f"it is cut short inside record {len(records)}")

@@ -21,7 +21,7 @@ from .compile import WINDOWS
 
 # %% ../../nbs/ops/06_cards.ipynb #7fba0c0a
 OLDEST_CARD = 70
-_TORCH_BUILDS, _FIRST_DRIVERS = {12: "cu126", 13: "cu130"}, {12: 525, 13: 580}
+_TORCH_BUILDS, _FIRST_DRIVERS = {12: "cu126", 13: "cu132"}, {12: 525, 13: 580}
 
 
 def cuda_for(architecture: int, driver: int) -> int:
