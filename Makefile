@@ -16,7 +16,7 @@ CUDA_EXTRA = ,$(if $(filter cu13%,$(TORCH)),cuda13,cuda12)
 # nbdev installs Quarto with sudo if it finds none, so it always runs with one on its path.
 WITH_QUARTO = $(if $(shell command -v quarto),,micromamba run -p $(CURDIR)/.venv/quarto)
 
-.PHONY: demo test lab docs export refit check-install setup
+.PHONY: demo test lab docs run-notebooks render export refit check-install setup
 
 demo: $(READY)
 	$(BIN)/strata-nb run
@@ -30,14 +30,19 @@ test: $(READY)
 lab: $(READY)
 	$(BIN)/jupyter lab nbs/00_tour.ipynb
 
+docs: run-notebooks
+	$(MAKE) render
+
 # Runs every notebook afresh. With DOCS_JOBS=2 two run at once, and each measures its speeds on half of the cores.
-# Quarto then renders alone: nbdev's parallel way costs it several times as much for each page.
-docs: export PYTHONPATH = $(CURDIR)/nbs
-docs: $(READY) $(if $(WITH_QUARTO),.venv/quarto)
+run-notebooks render: export PYTHONPATH = $(CURDIR)/nbs
+run-notebooks: $(READY) $(if $(WITH_QUARTO),.venv/quarto)
 	rm -rf _proc
 	cp _quarto.yml nbs/options.yml
 	$(BIN)/python -c 'import plotly.offline as p; print(p.get_plotlyjs())' > nbs/plotly.min.js
 	$(WITH_QUARTO) $(BIN)/nbdev-proc-nbs --n-workers $(DOCS_JOBS)
+
+# Quarto renders alone: nbdev's parallel way costs it several times as much for each page.
+render: $(READY) $(if $(WITH_QUARTO),.venv/quarto)
 	$(WITH_QUARTO) $(BIN)/nbdev-docs --n-workers 0
 	@echo "The site is in _docs/index.html"
 

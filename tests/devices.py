@@ -24,7 +24,12 @@ from strata_nb.ops.host import Elastic, round_up
 _ONE_GRID = threading.Lock()  # the emulator's fibers are global
 HERE = Path(__file__).parent
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
-x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 CPU")
+AVX2 = pytest.param(
+    "avx2",
+    marks=pytest.mark.skipif(
+        torch.backends.cpu.get_cpu_capability() != "AVX512", reason="without AVX-512, it is the variant 'cpu'"
+    ),
+)
 
 
 @cache

@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
-from devices import CUDA, make_device, row_errors, x86
+from devices import AVX2, CUDA, make_device, row_errors
 
 from strata_nb.decode.recording import Recording, store_of
 from strata_nb.experts.jobs import expert_args, job_list, run_experts, scratch_bytes
@@ -19,7 +19,7 @@ from strata_nb.ops.memory import Extent
 from strata_nb.ops.products import floats, project, random_matrix, receive
 from strata_nb.weights.formats import FORMATS, dequantize
 
-VARIANTS = ["cpu", pytest.param("avx2", marks=x86), "portable", "emulated", CUDA]
+VARIANTS = ["cpu", AVX2, "portable", "emulated", CUDA]
 
 
 def widths(format):

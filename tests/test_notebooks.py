@@ -35,7 +35,7 @@ def test_runs(path, tmp_path):
     if os.environ.get("STRATA_NB_DOCS_RUN_NOTEBOOKS") == "1" and not any(
         part.startswith("_") for part in path.relative_to(ROOT).parts
     ):
-        pytest.skip("`make docs` runs it next, and fails if any cell does")
+        pytest.skip("building the site runs it, and fails if any cell does")
     skipped, log = ["notest"] if torch.cuda.is_available() else ["notest", "gpu"], tmp_path / "log"
     process = PROCESSES.Process(target=run_notebook, args=(path, skipped, log))
     process.start()
