@@ -41,4 +41,4 @@ website:
       - section: Server
         contents: server/*.ipynb
       - section: Appendix
-        contents: [cli.ipynb, errors.ipynb, files.ipynb]
+        contents: [cli.ipynb, errors.ipynb, files.ipynb, progress.ipynb]

@@ -12,6 +12,7 @@ from concurrent.futures import Future
 import numpy as np
 import pytest
 from devices import CUDA, load_on
+from tqdm.auto import tqdm
 
 import strata_nb as strata
 from strata_nb.weights.gguf import ModelFile
@@ -86,6 +87,12 @@ def test_stop_at_each_line_leaves_the_engine_to_other_threads(engine):
         stops += stopped_at(lambda: sample(engine, count), place.__eq__)
         assert beside(sample, engine, count).result(60) == expected, place
     assert stops > 0.9 * len(places) > 150
+
+
+def test_no_thread_waits_for_a_lock_that_stop_left_in_tqdm(engine):
+    with tqdm.get_lock():
+        tokens = beside(sample, engine, 2, [[1] * 300]).result(60)
+    assert tokens == sample(engine, 2, [[1] * 300])
 
 
 def test_an_observer_may_tune_and_no_more(engine):

@@ -12,7 +12,6 @@ from itertools import pairwise
 
 import numpy as np
 import torch
-from tqdm.auto import tqdm
 
 from .prefixes import Prefixes
 from .stage import POSITIONS_A_STEP, Stage
@@ -21,6 +20,7 @@ from .workers import ask_all
 from ..errors import SettingError
 from ..ops.host import round_up
 from ..ops.memory import Extent
+from ..progress import Bar
 
 # %% ../../nbs/decode/06_prefill.ipynb #ded13070
 _WORTH_STREAMING = 3  # short chunks that take as long as a long one that streams, or half as long from a disk
@@ -74,7 +74,7 @@ def read_prompt(
     marks = [mark for mark in marks if mark > start and prefixes.state_bytes]
     cuts = chunk_ends(windows, slot, start, sorted({*marks, len(prompt)}), positions)
     make_room(windows, slot, start, cuts, positions)
-    with tqdm(desc="Reading the prompt", total=len(prompt) - start, unit=" tokens", delay=2, leave=False) as bar:
+    with Bar(desc="Reading the prompt", total=len(prompt) - start, unit=" tokens", delay=2, leave=False) as bar:
         for first, end in zip([start, *cuts], cuts, strict=False):
             if first > start:
                 yield

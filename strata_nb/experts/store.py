@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tqdm.auto import tqdm
 
 from ..errors import FileError
 from ..ops.device import Device, Launch
 from ..ops.host import host_memory
 from ..ops.products import Matrix, random_matrix, table_in_file, tiling
+from ..progress import Bar
 from ..weights.gguf import Tensor
 
 # %% ../../nbs/experts/00_store.ipynb #8ae65f2a
@@ -109,7 +109,7 @@ class Store(Shelves):
             -np.resize(0 if wanted is None else wanted, self.count).reshape(-1, self.per_layer), stable=True
         )
         skipped = min(int(cached * self.per_layer), self.per_layer - self.kept)
-        for layer, size in enumerate(tqdm(self.layer_sizes, "Reading experts", unit="layer", delay=2, leave=False)):
+        for layer, size in enumerate(Bar(self.layer_sizes, "Reading experts", unit="layer", delay=2, leave=False)):
             experts, places = np.sort(ranks[layer, skipped : skipped + self.kept]), start + size * np.arange(self.kept)
             with device.pool.at_home():
                 self.read(device, layer, experts, places)

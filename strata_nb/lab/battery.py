@@ -18,11 +18,11 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from ..decode.reply import Reply
 from ..engine.engine import Engine
 from ..errors import SettingError
+from ..progress import Bar
 
 if TYPE_CHECKING:
     import plotly.graph_objects as go
@@ -198,7 +198,7 @@ def battery(
 ) -> BatteryReport:
     """Ask each question in a chat of its own. `options` are those of `Engine.chat`; the default is greedy."""
     outcomes = []
-    for question in tqdm(_as_questions(questions), "Questions", unit="question", delay=2, leave=False):
+    for question in Bar(_as_questions(questions), "Questions", unit="question", delay=2, leave=False):
         reply = engine.chat([{"role": "user", "content": question.prompt}], max_tokens, **{"temperature": 0} | options)
         outcomes.append(Outcome(question.name or question.prompt[:40], verdict(question, reply), reply))
     return BatteryReport(engine.path.name, outcomes)

@@ -17,11 +17,10 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tqdm.auto import tqdm
-
 from ..decode.reply import Reply
 from ..engine.engine import Engine
 from ..errors import FileError, PromptError, SettingError
+from ..progress import Bar
 from ..weights.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -160,7 +159,7 @@ def needle(
     lengths = _checked("lengths", lengths, Integral, 1, engine.plan.context - max_tokens, hint)
     depths = _checked("depths", depths, Real, 0, 1, "0 is the start of the text and 1 its end.")
     straw, codes, trials = haystack(text), random.Random(seed), []
-    for length, depth in tqdm(list(itertools.product(lengths, depths)), "Needles", unit="trial", delay=2, leave=False):
+    for length, depth in Bar(list(itertools.product(lengths, depths)), "Needles", unit="trial", delay=2, leave=False):
         code = str(codes.randrange(100_000, 1_000_000))
         prompt = needle_prompt(engine.tokenizer, straw, length, depth, code, fact, question)
         trials.append(Trial(int(length), float(depth), code, engine.generate(prompt, max_tokens, temperature=0)))

@@ -14,7 +14,6 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from ..engine.settings import Settings
 from ..errors import SettingError
@@ -27,6 +26,7 @@ from .traces import Trace, TracedWindow, counts_of, fault_in, policy_name
 from ..ops.compile import ffi, record_type
 from ..ops.device import WINDOW_WORDS, Device, Launch
 from ..ops.products import MOST_VISITS, courier
+from ..progress import Bar
 
 # %% ../../nbs/lab/41_replay.ipynb #bdc51443
 _ROWS, _ADMIT, _TAIL_SKIP = (ffi.offsetof("Window", field) // 4 for field in ("rows", "admit", "tail_skip"))
@@ -264,7 +264,7 @@ def hit_rates(
         options = {"pcie_frac": 1} | options
     rounds = [(name, size) for name in policies for size in sizes]
     rates: dict[str, dict[int, float]] = {name: {} for name in policies}
-    for name, size in tqdm(rounds, "Replaying", unit="replay", delay=2, leave=False):
+    for name, size in Bar(rounds, "Replaying", unit="replay", delay=2, leave=False):
         rates[name][int(size)] = replay(trace, size, policies[name], **options).hit_rate
     return rates
 

@@ -18,7 +18,6 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from ..decode.reply import Reply
 from ..decode.windows import Report
@@ -27,6 +26,7 @@ from ..errors import FileError, PromptError, SettingError
 from .arguments import checked_count, positive
 from .results import Arm, Results, check_writable, explain
 from .rig import Model, Rig, describe, environment, plain, retune
+from ..progress import Bar
 
 # %% ../../nbs/lab/13_sweep.ipynb #4ecf57cf
 def _as_python(value: Any) -> Any:
@@ -209,7 +209,7 @@ def sweep(
         if path:
             check_writable(path)
         try:
-            for done, (repeat, index) in enumerate(tqdm(visits, "Sweep", unit="visit", leave=False)):
+            for done, (repeat, index) in enumerate(Bar(visits, "Sweep", unit="visit", leave=False)):
                 if done and (time.monotonic() - began) * (done + 1) / done > limit:
                     break
                 _visit(rig, changes[index], protocol, results.arms[index], repeat, results)

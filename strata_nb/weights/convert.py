@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from tqdm.auto import tqdm
 
 from ..errors import FileError
 from ..files import read_json, reading
+from ..progress import Bar
 from .checkpoint import model_metadata, read_config, sampling_metadata, tokenizer_metadata
 from .formats import FORMATS, Format, quantize, writable
 from .gguf import LazyTensor, write_gguf
@@ -255,5 +255,5 @@ def convert(folder: Path, target: Path, quant: str = "Q8_0", name: str | None = 
             suffix = "" if short in ("ssm_a", "ssm_dt.bias") else ".weight"
             tensors.append(LazyTensor(prefix + short + suffix, format, source.shape, packed(source, format)))
         total = sum(math.prod(tensor.shape) for tensor in tensors)
-        with tqdm(desc=f"Quantising {name} to {quant}", total=total, unit=" weights", unit_scale=True) as progress:
+        with Bar(desc=f"Quantising {name} to {quant}", total=total, unit=" weights", unit_scale=True) as progress:
             write_gguf(target, metadata | {"general.name": name, "general.quantization_version": 2}, tensors)

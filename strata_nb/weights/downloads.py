@@ -20,10 +20,10 @@ from huggingface_hub import constants
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.file_download import are_symlinks_supported
 from huggingface_hub.utils import WeakFileLock, build_hf_headers, hf_raise_for_status
-from tqdm.auto import tqdm
 
 from ..errors import FileError
 from ..files import cache_dir
+from ..progress import Bar
 from .gguf import read_header
 
 # %% ../../nbs/weights/07_downloads.ipynb #fd2f1dfc
@@ -85,7 +85,7 @@ def list_files(repo: str) -> dict[str, RemoteFile]:
 
 # %% ../../nbs/weights/07_downloads.ipynb #03f6ebd4
 def _fill_blob(file: RemoteFile) -> None:
-    bar = tqdm(desc=Path(file.name).name, total=file.size, initial=file.size - file.lacking, unit="B", unit_scale=True)
+    bar = Bar(desc=Path(file.name).name, total=file.size, initial=file.size - file.lacking, unit="B", unit_scale=True)
     with bar, file.partial.open("ab") as out:
         while (start := out.tell()) < file.size:
             try:
