@@ -20,4 +20,7 @@ class _NoLock(nullcontext[None]):
 
 
 class Bar(tqdm):
-    _lock, monitor_interval = _NoLock(), 0
+    monitor_interval = 0
+
+
+Bar.set_lock(_NoLock())
