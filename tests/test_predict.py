@@ -55,20 +55,21 @@ def test_the_four_ratios_come_from_a_fit_without_their_machines():
     stated = {"context": 262144, "spec_min_p": 0.7, "pcie_frac": 0.33, "vram": "31468MiB"}
     alone = strata.predict("2x V100 DDR3", cards=1, prompt=4300, **stated, engine="strata", constants=fit.fit(others))
     assert ratios["second V100, IQ3_XXS"].before.decode_tps == alone.decode_tps
-    assert [each.predicted for each in ratios.values()] == pytest.approx([1.16, 1.40, 1.24, 1.42], abs=0.01)
+    assert [each.predicted for each in ratios.values()] == pytest.approx([1.16, 1.97, 1.25, 1.42], abs=0.01)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "second V100, IQ3_XXS",
-        pytest.param("second V100, UD-IQ4_XS", marks=pytest.mark.xfail(strict=True, reason="1.40x for 1.98x: 29% off")),
-        "pipelined windows, two V100s",
-        "pipelined windows, two MI50s",
-    ],
-)
-def test_a_published_ratio_is_predicted_within_a_fifth(name):
-    assert abs(second_card.four_ratios()[name].error) <= 0.2
+def test_each_published_ratio_is_predicted_within_a_fifth():
+    assert [name for name, ratio in second_card.four_ratios().items() if abs(ratio.error) > 0.2] == []
+
+
+def test_a_ram_budget_slows_only_strata_and_only_where_it_misses():
+    def gain(card):
+        plain, budget = (strata.predict(card, engine="strata", ram_budget=each).decode_tps for each in (False, True))
+        return budget / plain
+
+    assert gain("RTX 3090") < 0.95 and gain("H200") == 1
+    with pytest.raises(strata.SettingError, match='engine="strata"'):
+        strata.predict(ram_budget=True)
 
 
 def test_the_slider_shows_what_predict_says():

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['DATA', 'Constants', 'read_data', 'constants_of', 'distinct_experts', 'Window', 'mean_window', 'miss_rate', 'Wait',
-           'layer_wait', 'read_seconds', 'chain_seconds', 'draft_seconds', 'chunk_seconds', 'hand_off_seconds']
+           'layer_wait', 'swap_seconds', 'read_seconds', 'chain_seconds', 'draft_seconds', 'chunk_seconds',
+           'hand_off_seconds']
 
 # %% ../../nbs/costs/01_parts.ipynb #39a4e57a
 import json
@@ -25,8 +26,7 @@ class Constants:
 
     reserve_gb: float  # of the last card, for the driver, the workspace and the drafter
     context_kb: float  # of VRAM for each token in the KV cache
-    miss_scale: float  # the cached share that cuts the misses by e
-    miss_shape: float
+    slot_worth: float  # in slots of an LRU cache
     share_gain: float  # the cache seems to grow as this power of the share, if what crosses the link stays
     width_loss: float  # how much smaller it seems to a wide window
     layer_kilocycles: float  # the latency of a layer's kernels
@@ -37,6 +37,7 @@ class Constants:
     link_efficiency: float
     pool_efficiency: float
     pool_us: float  # to hand a layer's misses to the pool and back
+    swapped: float  # the share of the misses for which Strata stops to swap an expert in
     amd_slowdown: float
     chunk: float  # tokens of a prompt for which the missing experts stream once
     prefill_us: float  # for each token and layer, on any card
@@ -81,9 +82,15 @@ def mean_window(spec: int, acceptance: float, min_p: float = 0) -> Window:
     return Window(sum(kept), sum(right), sum(kept[:-1]), sum(right[:-1]) * right_but_unsure + right[-1] * acceptance)
 
 # %% ../../nbs/costs/01_parts.ipynb #a6662e23
+_LRU_SIZES, _LRU_HITS = np.array([(0, 0), (0.066, 0.28), (0.13, 0.58), (0.26, 0.82), (0.33, 0.89), (0.5, 0.953)]).T
+_LRU_GAINS = np.log((1 - _LRU_SIZES) / (1 - _LRU_HITS))
+_LAST_SLOPE = np.diff(_LRU_GAINS)[-1] / np.diff(_LRU_SIZES)[-1]
+
+
 def miss_rate(constants: Constants, cached: Any, rows: float, shares: np.ndarray) -> np.ndarray:
-    seems = cached * (shares + 0.01) ** constants.share_gain / rows**constants.width_loss
-    return (1 - cached) * np.exp(-((seems / constants.miss_scale) ** constants.miss_shape))
+    seems = cached * constants.slot_worth * (shares + 0.01) ** constants.share_gain / rows**constants.width_loss
+    gain = np.interp(seems, _LRU_SIZES, _LRU_GAINS) + _LAST_SLOPE * (seems - _LRU_SIZES[-1]).clip(0)
+    return (1 - cached) * np.exp(-gain)
 
 # %% ../../nbs/costs/01_parts.ipynb #1e843e7e
 _MISSES = np.arange(128)
@@ -119,6 +126,16 @@ def layer_wait(
     gpu = np.maximum(link, card_seconds)
     parts = gpu - card_seconds, (pool - gpu).clip(0), linked
     return Wait(*((weight * part).sum((0, 2)) for part in parts))
+
+# %% ../../nbs/costs/01_parts.ipynb #6373dcfb
+_MOST_SWAPS, _HOST_COPY_GBS = 96 / 4 / 48, 7  # for each window and layer
+
+
+def swap_seconds(constants: Constants, card: Card, pack: Pack, misses: float, ram_budget: bool) -> float:
+    """Strata's mean pause for a layer with that many misses."""
+    crossing = pack.expert_bytes / (card.link_gbs * 1e9 * constants.link_efficiency)
+    sending_back = crossing + pack.expert_bytes / (_HOST_COPY_GBS * 1e9)
+    return min(constants.swapped * misses, _MOST_SWAPS) * (crossing + ram_budget * sending_back)
 
 # %% ../../nbs/costs/01_parts.ipynb #f7d846e9
 def read_seconds(constants: Constants, card: Card, size: Any) -> Any:

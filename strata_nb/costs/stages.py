@@ -57,6 +57,7 @@ class Case:
     cuts: tuple[int, ...] | None = None  # None is an even split
     trimmed: bool = True
     spec_min_p: float = 0
+    ram_budget: bool = False
 
     @property
     def read(self) -> Bytes:
@@ -133,6 +134,8 @@ def _time_stage(
         "link": layers * wait.link.item(at),
         "waiting": layers * wait.pool.item(at),
     }
+    if case.engine == "strata":
+        seconds["link"] += layers * parts.swap_seconds(constants, card, pack, needed * missed.item(at), case.ram_budget)
     pooled_bytes = layers * max(0, needed * missed.item(at) - wait.linked.item(at)) * pack.expert_bytes
     busy, linked_share = pooled_bytes / (pool_gbs * 1e9 * constants.pool_efficiency), wait.linked.item(at) / needed
     return StageTime(

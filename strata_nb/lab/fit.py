@@ -69,6 +69,7 @@ def strata_reports() -> list[Measurement]:
             cuts=(int(cut),) if cut else None,
             trimmed="trim-stage-weights" in flags,
             spec_min_p=_number(flags, r"min-p ([\d.]+)") or STRATA_MIN_P,
+            ram_budget="resident-budget" in flags or (row["quant"].startswith("UD") and row["n_gpus"] == "1"),
         )
         group, chunk = (
             f"{row['gpu']}, {row['cpu'] or 'CPU not given'}",
@@ -133,11 +134,12 @@ def own_measurements(results: Results) -> Iterator[Measurement]:
         yield Measurement(group, case, figures)
 
 # %% ../../nbs/lab/23_fit.ipynb #9378542c
-_KNOWN = ("miss_scale", "miss_shape", "read_efficiency", "link_efficiency")  # from published traces and plain copies
+_KNOWN = ("slot_worth", "read_efficiency", "link_efficiency")  # from published traces and plain copies
 # Moving a constant by a factor of e is as bad as this error in one figure.
 _PULL = np.array([0.6 if each.name in _KNOWN else 0.1 for each in fields(Constants)])
 _HIT_WEIGHT = 4  # a point of hit rate moves the speed by several percent
 _OUTLIER = 0.15
+_SHARED = 0.8  # of the variance of a decode speed's error, within a group
 
 
 def predicted(constants: Constants, measurement: Measurement) -> dict[str, float]:
@@ -163,12 +165,21 @@ def _errors(constants: Constants, measurements: Sequence[Measurement]) -> np.nda
     )
 
 
+def _decorrelating(measurements: Sequence[Measurement]) -> np.ndarray:
+    """The matrix that makes errors independent."""
+    figures = [(each.group, name) for each in measurements for name in each.figures]
+    shared = np.array([[_SHARED * (one == other and one[1] == "decode_tps") for other in figures] for one in figures])
+    np.fill_diagonal(shared, 1)
+    variances, axes = np.linalg.eigh(shared)
+    return axes * variances**-0.5 @ axes.T
+
+
 def fit(measurements: Sequence[Measurement], steps: int = 6) -> Constants:
     start = np.log(astuple(Constants(**read_data("provisional.json")[measurements[0].case.engine])))
-    logs, identity = start, np.eye(len(start))
+    logs, identity, decorrelating = start, np.eye(len(start)), _decorrelating(measurements)
 
     def errors(logs: np.ndarray) -> np.ndarray:
-        return _errors(Constants(*np.exp(logs).tolist()), measurements)
+        return decorrelating @ _errors(Constants(*np.exp(logs).tolist()), measurements)
 
     for _ in range(steps):
         now = errors(logs)

@@ -106,6 +106,7 @@ def predict(
     prompt: int = 4096,
     acceptance: float = 0.75,
     engine: str = "strata_nb",
+    ram_budget: bool = False,
     constants: Constants | None = None,
     **settings: Any,
 ) -> Prediction:
@@ -113,7 +114,7 @@ def predict(
 
     `settings` are vram and link_gbs (of each card), expert_cache (of all), pool_workers, pcie_frac, spec, spec_min_p
     and context. `acceptance` is the chance that a draft is right. `engine` is "strata_nb" or "strata", and `constants`
-    stand in for those that were fitted to it.
+    stand in for those that were fitted to it. `ram_budget` says that Strata runs with `--resident-budget-gib`.
     """
     for name in settings.keys() - _SETTINGS:
         raise unknown_name("predicted setting", name, _SETTINGS)
@@ -123,6 +124,8 @@ def predict(
     given: Any = {name: checked[name] for name in settings if checked[name] != AUTO}
     if not isinstance(acceptance, int | float) or not 0 <= acceptance <= 1:
         raise SettingError(f"acceptance must be a number from 0 to 1, not {acceptance!r}.")
+    if ram_budget and engine != "strata":
+        raise SettingError('ram_budget is a mode of Strata, so it needs engine="strata".')
     prompt, pool_gbs = checked_count("prompt", prompt, 1), None if pool_gbs is None else positive("pool_gbs", pool_gbs)
     machine = _with_cards(_machine(card, cpu, given.get("pool_workers")), cards)
     case = Case(
@@ -137,6 +140,7 @@ def predict(
         pipelined=_pipelined(checked["pipeline_windows"], engine, machine),
         trimmed=engine != "strata",
         spec_min_p=given.get("spec_min_p", STRATA_MIN_P if engine == "strata" else 0),
+        ram_budget=bool(ram_budget),
     )
     case = _with_share(_with_split(constants, case, checked["layer_split"]), given.get("pcie_frac"))
     _check_fit(constants, case)

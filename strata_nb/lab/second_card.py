@@ -24,7 +24,7 @@ from .ratios import ratio_bars
 # %% ../../nbs/lab/26_second_card.ipynb #ef19364c
 _V100 = {"card": "2x V100 DDR3", "prompt": 4300, "spec": 4, "pcie_frac": 0.33}
 _XXS = _V100 | {"pack": "IQ3_XXS", "context": 262144, "spec_min_p": 0.7, "vram": f"{32768 - (2000 - 700)}MiB"}
-_UD = _V100 | {"pack": "UD-IQ4_XS", "context": 131072, "spec_min_p": 0.5}
+_UD = _V100 | {"pack": "UD-IQ4_XS", "context": 131072, "spec_min_p": 0.5, "ram_budget": True}
 _MI50 = {"card": "2x MI50", "pack": "IQ3_XXS", "context": 131072, "prompt": 1647, "spec": 3, "spec_min_p": 0.9}
 _MI50 |= {"vram": f"{16384 - (1024 - 700)}MiB"}
 _ALONE, _SPLIT, _PIPELINED = {"cards": 1}, {"layer_split": [24]}, {"pipeline_windows": 2}
@@ -102,7 +102,8 @@ Ratios that are off by more than 20%: {missed}.
 
 Cards that take turns compute no faster than one. The second gains by its memory: predicted hits go from
 {small.before.hit_rate:.0%} to {small.after.hit_rate:.0%} for IQ3_XXS, and from {large.before.hit_rate:.0%} to
-{large.after.hit_rate:.0%} for UD-IQ4_XS, whose misses are larger too. The model expects too little of both.
+{large.after.hit_rate:.0%} for UD-IQ4_XS, whose misses are larger too. It also ran with a RAM budget, under which
+each swap crosses the link twice.
 
 Pipelined windows gain when the guess holds. The MI50s ran at `spec_min_p=0.9`, so their windows are short and sure, and
 the guess holds more often than on the V100s at 0.7."""
