@@ -27,6 +27,7 @@ class Constants:
     reserve_gb: float  # of the last card, for the driver, the workspace and the drafter
     context_kb: float  # of VRAM for each token in the KV cache
     slot_worth: float  # in slots of an LRU cache
+    miss_shape: float  # below 1, a small cache does better than LRU's curve, and a large one worse
     share_gain: float  # the cache seems to grow as this power of the share, if what crosses the link stays
     width_loss: float  # how much smaller it seems to a wide window
     layer_kilocycles: float  # the latency of a layer's kernels
@@ -90,7 +91,7 @@ _LAST_SLOPE = np.diff(_LRU_GAINS)[-1] / np.diff(_LRU_SIZES)[-1]
 def miss_rate(constants: Constants, cached: Any, rows: float, shares: np.ndarray) -> np.ndarray:
     seems = cached * constants.slot_worth * (shares + 0.01) ** constants.share_gain / rows**constants.width_loss
     gain = np.interp(seems, _LRU_SIZES, _LRU_GAINS) + _LAST_SLOPE * (seems - _LRU_SIZES[-1]).clip(0)
-    return (1 - cached) * np.exp(-gain)
+    return (1 - cached) * np.exp(-(gain**constants.miss_shape))
 
 # %% ../../nbs/costs/01_parts.ipynb #1e843e7e
 _MISSES = np.arange(128)

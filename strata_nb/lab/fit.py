@@ -134,9 +134,10 @@ def own_measurements(results: Results) -> Iterator[Measurement]:
         yield Measurement(group, case, figures)
 
 # %% ../../nbs/lab/23_fit.ipynb #9378542c
-_KNOWN = ("slot_worth", "read_efficiency", "link_efficiency")  # from published traces and plain copies
+_KNOWN = ("slot_worth", "miss_shape", "read_efficiency", "link_efficiency")  # from published traces and plain copies
 # Moving a constant by a factor of e is as bad as this error in one figure.
 _PULL = np.array([0.6 if each.name in _KNOWN else 0.1 for each in fields(Constants)])
+_HOLD_SHAPE = np.array([1e3 * (each.name == "miss_shape") for each in fields(Constants)])  # speeds alone cannot tell it
 _HIT_WEIGHT = 4  # a point of hit rate moves the speed by several percent
 _OUTLIER = 0.15
 _SHARED = 0.8  # of the variance of a decode speed's error, within a group
@@ -177,6 +178,7 @@ def _decorrelating(measurements: Sequence[Measurement]) -> np.ndarray:
 def fit(measurements: Sequence[Measurement], steps: int = 6) -> Constants:
     start = np.log(astuple(Constants(**read_data("provisional.json")[measurements[0].case.engine])))
     logs, identity, decorrelating = start, np.eye(len(start)), _decorrelating(measurements)
+    pull = _PULL + _HOLD_SHAPE * all("hit_rate" not in each.figures for each in measurements)
 
     def errors(logs: np.ndarray) -> np.ndarray:
         return decorrelating @ _errors(Constants(*np.exp(logs).tolist()), measurements)
@@ -185,8 +187,8 @@ def fit(measurements: Sequence[Measurement], steps: int = 6) -> Constants:
         now = errors(logs)
         slopes = np.stack([(errors(logs + 1e-3 * unit) - now) / 1e-3 for unit in identity], axis=1)
         weights = (1 + (now / _OUTLIER) ** 2) ** -0.25
-        system = np.vstack([weights[:, None] * slopes, _PULL * identity])
-        step = np.linalg.lstsq(system, -np.r_[weights * now, _PULL * (logs - start)])[0]
+        system = np.vstack([weights[:, None] * slopes, pull * identity])
+        step = np.linalg.lstsq(system, -np.r_[weights * now, pull * (logs - start)])[0]
         logs = logs + step / max(1, 2 * abs(step).max())
     return Constants(*np.exp(logs).tolist())
 
