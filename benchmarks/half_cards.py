@@ -11,18 +11,19 @@ from unittest import mock
 import torch
 from cuda.bindings import driver
 
-from strata_nb.ops.gpu import Gpu, _call
+from strata_nb.ops.driver import call
+from strata_nb.ops.gpu import Gpu
 
 
 @cache
 def halves(index):
     """A green context for each half, and the multiprocessors in one."""
-    card = _call("cuDeviceGet", index)
-    whole = _call("cuDeviceGetDevResource", card, driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
-    parts = _call("cuDevSmResourceSplitByCount", 2, whole, 0, whole.sm.smCount // 16 * 8)  # they come in eights
-    descriptions = [_call("cuDevResourceGenerateDesc", [part], 1) for part in parts]
+    card = call("cuDeviceGet", index)
+    whole = call("cuDeviceGetDevResource", card, driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
+    parts = call("cuDevSmResourceSplitByCount", 2, whole, 0, whole.sm.smCount // 16 * 8)  # they come in eights
+    descriptions = [call("cuDevResourceGenerateDesc", [part], 1) for part in parts]
     flags = driver.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM.value
-    return [_call("cuGreenCtxCreate", each, card, flags) for each in descriptions], parts[0].sm.smCount
+    return [call("cuGreenCtxCreate", each, card, flags) for each in descriptions], parts[0].sm.smCount
 
 
 @contextmanager
@@ -34,8 +35,8 @@ def half_cards():
         contexts, multiprocessors = halves(gpu.torch_device.index)
         context, flags = contexts[next(turns) % 2], driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value
         torch.cuda.synchronize(gpu.torch_device)
-        streams = [int(_call("cuGreenCtxStreamCreate", context, flags, priority)) for priority in (0, -1)]
-        gpu._stream, gpu._beside = (torch.cuda.ExternalStream(each, gpu.torch_device) for each in streams)
+        streams = [int(call("cuGreenCtxStreamCreate", context, flags, priority)) for priority in (0, -1)]
+        gpu._stream, gpu.beside = (torch.cuda.ExternalStream(each, gpu.torch_device) for each in streams)
         gpu.resident_blocks, gpu.name = 2 * multiprocessors, f"{multiprocessors} multiprocessors of an {gpu.name}"
 
     with mock.patch.object(Gpu, "take_own_stream", take_half):

@@ -90,7 +90,7 @@ class EmulatedGpu(Gpu):
     def compile(self, file, constants):
         return file, tuple(constants.items()), self.architecture  # built at its first use, since most are never run
 
-    def _as_graph(self, program, codes):
+    def _replay(self, program, codes):
         built = {id(launch): (next(codes), launch.struct()) for launch in program.kernels}
 
         def replay(span=None):
@@ -108,8 +108,6 @@ class EmulatedGpu(Gpu):
                     kernel(ctypes.c_void_p(int(ffi.cast("size_t", struct))), min(launch.tasks, 5))
 
         return self._guarded(program, replay)
-
-    _step_by_step = _as_graph
 
 
 class EmulatedV100(EmulatedGpu):

@@ -158,7 +158,7 @@ class Recording:
         program.launch("window.cu:commit", 1, {}, self._window_args())
         return done
 
-
+# %% ../../nbs/decode/01_recording.ipynb #14d01b72
 def store_of(model: Transformer, drafter: DraftLayer | None, layers: range | None = None) -> Store:
     """The drafter's experts are one more layer of the last cache, so they take no more of the card than any other's."""
     layers = layers or range(model.config.layers)

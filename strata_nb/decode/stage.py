@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['PATIENCE_SECONDS', 'POSITIONS_A_STEP', 'wait_until', 'Order', 'Baton', 'Result', 'StageReport', 'time_with_experts',
-           'slots_within', 'Room', 'Stage']
+           'slots_within', 'Room', 'Reporting', 'Stage']
 
 # %% ../../nbs/decode/02_stage.ipynb #e0a5ce22
 import time
@@ -151,22 +151,16 @@ class Room:
     def resident(self) -> np.ndarray:
         return self.cache.resident
 
-# %% ../../nbs/decode/02_stage.ipynb #f627c9d3
-_ROWS_AN_EXPERT = 48
+# %% ../../nbs/decode/02_stage.ipynb #abeee8b1
+class Reporting(Room):
+    """Sends each window's orders, and learns from its report."""
 
-
-class Stage(Room):
-    """Queues a recording's windows, and learns from their reports."""
-
-    def __init__(self, recording: Recording, spare: int = 1 << 40):
+    def __init__(self, recording: Recording, spare: int):
         super().__init__(recording, spare)
-        replays = self.device.build_all(list(recording.programs.values()))
-        self._replays = dict(zip(recording.programs, replays, strict=True))
         self._job_ns = np.frombuffer(ffi.buffer(self.device.mailbox.job_ns), "i4")
         self._in_flight, self._done = deque[tuple[Order, dict[str, Any], Any]](), deque[StageReport]()
         self.tail_skip, self.link_ns, self._collected = 0, 0.0, 0
         self.set_rule(Fixed(0.0), Rates(link=10, pool=10))
-        self.placement.resize(0)
 
     def set_rule(self, rule: ShareRule, rates: Rates, chunk_rule: ShareRule | None = None) -> None:
         """A prompt's chunk gives each expert several rows, which slows only the pool. So it may have its own rule."""
@@ -176,15 +170,7 @@ class Stage(Room):
         if chunk_rule:
             self._chunk_sharing = Sharing(chunk_rule, start._replace(rates=rates._replace(pool=rates.pool / 1.7)))
 
-    def write(self, slot: int, start: int, tokens: np.ndarray) -> None:
-        self.recording.tokens.numpy()[slot, start : start + len(tokens)] = tokens
-
-    def count_prompt(self, slot: int, length: int) -> None:
-        """Start the penalties' counts from the tokens that have been written."""
-        counts = token_counts(self.device, self.recording.model.vocab)[slot].zero_()
-        counts[self.recording.tokens[slot, :length].to(counts.device)] = 1
-
-    def _open(self, order: Order) -> None:
+    def _send(self, order: Order) -> None:
         while len(self._in_flight) > 1:
             self._done.append(self._read())
         device, sent = self.device, self.placement.orders[self.device.mailbox.launched % 2]
@@ -196,49 +182,6 @@ class Stage(Room):
         self._refilled = None
         device.mailbox.launched += 1
         device.pool.expect_window()
-        self._replays["open"]()
-
-    def _draft(self, order: Order, part: int) -> None:
-        if not part:
-            self._open(order)
-        for _ in range(order.steps[part] * self.recording.is_last):
-            self._replays["step", self.recording.size_for(order.window["texts"])]()
-
-    def _baton(self, order: Order, part: int) -> Baton:
-        return Baton(self.device.mark(), *self.recording.outbox.part(order.window["turn"], part, order.rows[part]))
-
-    def lead(self, order: Order, part: int) -> Baton:
-        self._draft(order, part)
-        self._replays["announce"]()
-        return self._baton(order, part)
-
-    def _absent(self, rows: int) -> np.ndarray | None:
-        """The missing experts, if a chunk wants nearly all and no disk or throttle is in the way."""
-        store, is_long = self.cache.store, rows > self.device.capacity and self.device.extent.streaming
-        if not is_long or rows * self.cache.used < _ROWS_AN_EXPERT * store.per_layer or store.spare or self.link_ns:
-            return None
-        self._wait(self.device.is_idle)  # a window that is still queued may change the table
-        return self.cache.table.cpu().numpy() == 0
-
-    def run(self, order: Order, part: int, baton: Baton | None) -> Baton | None:
-        """Queue this stage's layers for one part of a window."""
-        recording, text, size = self.recording, order.window["text"][0], self.recording.size_for(order.rows[part])
-        if not (recording.is_last and order.window["announced"]):
-            self._draft(order, part)
-        if baton and baton.ready:
-            self.device.wait_for(baton.ready)
-        elif baton:
-            note, rows = recording.inbox.part(order.window["turn"], part, len(baton.rows))
-            note[:], rows[:] = baton.note, baton.rows
-        span = Span(text["position"], order.rows[part], text["slot"], self._absent(order.rows[part]))
-        condition = ("if held",) * (part and recording.is_last)
-        self._replays[*condition, "trunk", size](span)
-        passed = None if recording.is_last else self._baton(order, part)
-        if part + 1 == len(order.rows):
-            self._replays["close"]()
-        if order.fills and recording.is_last:
-            self._replays[*condition, "fill", size](span)
-        return passed
 
     def _wait(self, done: Callable[[], bool]) -> None:
         wait_until(done, check=self.device.is_idle)
@@ -288,6 +231,79 @@ class Stage(Room):
         """Wait for the oldest window, and learn from it."""
         return self._done.popleft() if self._done else self._read()
 
+    def settle(self) -> None:
+        """Wait for the device, and forget the windows in flight: Stop may have struck between any two lines."""
+        try:
+            self._wait(self.device.is_idle)
+        finally:
+            self._collected = self.device.mailbox.launched = self.device.mailbox.finished
+            self._in_flight.clear()
+            self._done.clear()
+
+# %% ../../nbs/decode/02_stage.ipynb #f627c9d3
+_ROWS_AN_EXPERT = 48
+
+
+class Stage(Reporting):
+    """Queues a recording's windows."""
+
+    def __init__(self, recording: Recording, spare: int = 1 << 40):
+        super().__init__(recording, spare)
+        replays = self.device.build_all(list(recording.programs.values()))
+        self._replays = dict(zip(recording.programs, replays, strict=True))
+        self.placement.resize(0)
+
+    def write(self, slot: int, start: int, tokens: np.ndarray) -> None:
+        self.recording.tokens.numpy()[slot, start : start + len(tokens)] = tokens
+
+    def count_prompt(self, slot: int, length: int) -> None:
+        """Start the penalties' counts from the tokens that have been written."""
+        counts = token_counts(self.device, self.recording.model.vocab)[slot].zero_()
+        counts[self.recording.tokens[slot, :length].to(counts.device)] = 1
+
+    def _draft(self, order: Order, part: int) -> None:
+        if not part:
+            self._send(order)
+            self._replays["open"]()
+        for _ in range(order.steps[part] * self.recording.is_last):
+            self._replays["step", self.recording.size_for(order.window["texts"])]()
+
+    def _baton(self, order: Order, part: int) -> Baton:
+        return Baton(self.device.mark(), *self.recording.outbox.part(order.window["turn"], part, order.rows[part]))
+
+    def lead(self, order: Order, part: int) -> Baton:
+        self._draft(order, part)
+        self._replays["announce"]()
+        return self._baton(order, part)
+
+    def _absent(self, rows: int) -> np.ndarray | None:
+        """The missing experts, if a chunk wants nearly all and no disk or throttle is in the way."""
+        store, is_long = self.cache.store, rows > self.device.capacity and self.device.extent.streaming
+        if not is_long or rows * self.cache.used < _ROWS_AN_EXPERT * store.per_layer or store.spare or self.link_ns:
+            return None
+        self._wait(self.device.is_idle)  # a window that is still queued may change the table
+        return self.cache.table.cpu().numpy() == 0
+
+    def run(self, order: Order, part: int, baton: Baton | None) -> Baton | None:
+        """Queue this stage's layers for one part of a window."""
+        recording, text, size = self.recording, order.window["text"][0], self.recording.size_for(order.rows[part])
+        if not (recording.is_last and order.window["announced"]):
+            self._draft(order, part)
+        if baton and baton.ready:
+            self.device.wait_for(baton.ready)
+        elif baton:
+            note, rows = recording.inbox.part(order.window["turn"], part, len(baton.rows))
+            note[:], rows[:] = baton.note, baton.rows
+        span = Span(text["position"], order.rows[part], text["slot"], self._absent(order.rows[part]))
+        condition = ("if held",) * (part and recording.is_last)
+        self._replays[*condition, "trunk", size](span)
+        passed = None if recording.is_last else self._baton(order, part)
+        if part + 1 == len(order.rows):
+            self._replays["close"]()
+        if order.fills and recording.is_last:
+            self._replays[*condition, "fill", size](span)
+        return passed
+
     def logits(self, name: str, rows: int) -> np.ndarray:
         """What the last window left in the recording's buffer of that name. It must have been collected."""
         recording = self.recording
@@ -301,15 +317,6 @@ class Stage(Room):
                 self._replays[head](Span(0, rows))
             out[first : first + count] = recording.logits[name][:count]
         return (out if recording.model.logit_scale == 1 else out.div_(recording.model.logit_scale)).numpy()
-
-    def settle(self) -> None:
-        """Wait for the device, and forget the windows in flight: Stop may have struck between any two lines."""
-        try:
-            self._wait(self.device.is_idle)
-        finally:
-            self._collected = self.device.mailbox.launched = self.device.mailbox.finished
-            self._in_flight.clear()
-            self._done.clear()
 
     def close(self) -> None:
         """Let go of all memory, though a traceback or an unfinished stream may still hold this object."""

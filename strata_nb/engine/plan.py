@@ -55,7 +55,7 @@ class Portion(NamedTuple):
     on_card: int = 1
     ram: float = 1.0
 
-
+# %% ../../nbs/engine/01_plan.ipynb #199cb5a1
 def count(
     model: Transformer, drafter: DraftLayer | None, store: Store, device: Device, kv: KvLayout, stages: int
 ) -> Recording:
@@ -75,7 +75,7 @@ def set_limits(device: Device, model: Transformer, settings: Settings, stages: i
     )
     return context
 
-
+# %% ../../nbs/engine/01_plan.ipynb #a9942190
 def available_ram() -> int:
     """Bytes that this process can still take. Cached files do not count as used."""
     spare = [psutil.virtual_memory().available]

@@ -179,7 +179,7 @@ class Results:
             results.markdown().encode()  # reads every part
         return results
 
-
+# %% ../../nbs/lab/11_results.ipynb #f09a2ee3
 def to_json(value: Any) -> str:
     return json.dumps(value, indent=1, default=lambda number: number.tolist()) + "\n"  # numpy's numbers too
 

@@ -158,7 +158,7 @@ def _recorded(prompt: Any) -> Any:
         return kept
     return {"start": kept[:16], "length": len(kept), "digest": digest(list(str(kept).encode()))}
 
-
+# %% ../../nbs/lab/13_sweep.ipynb #4f2c6541
 def sweep(
     engine: Model,
     prompts: Any = None,
@@ -220,7 +220,7 @@ def sweep(
             _keep(results, path)
     return results
 
-
+# %% ../../nbs/lab/13_sweep.ipynb #f3f1ed88
 def _keep(results: Results, path: str | os.PathLike[str] | None) -> None:
     try:
         if path and results.measured_arms:

@@ -72,7 +72,7 @@ def _figure() -> go.Figure:
         xaxis_title_text="pcie_frac", yaxis3_title_text="time (ms)", legend=legend_over(figure, 1, 3)
     )
 
-
+# %% ../../nbs/lab/33_what_if.ipynb #d96e8e33
 class WhatIf(widgets.VBox):
     """`prediction` is that of the present choices."""
 

@@ -17,7 +17,8 @@ import torch.nn.functional as F
 from ..errors import FileError, SettingError
 from .config import Config, Weights
 from .residual import Terms, rms_norm
-from ..ops.device import KvLayout, Overflow, Program, Span
+from ..ops.buffers import Overflow
+from ..ops.device import KvLayout, Program, Span
 from ..ops.memory import Need
 from ..ops.products import Activations, activations, linear, project, vector
 
@@ -214,7 +215,7 @@ class Attention:
             )
         return Terms(project(program, args["out"], [self.out], split=True)[0].values)
 
-
+# %% ../../nbs/model/02_attention.ipynb #b03b2ea0
 def _index_slab(program: Program) -> int:
     return min(program.rows, 1056) if program.is_long else program.device.capacity
 
