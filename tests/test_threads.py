@@ -95,6 +95,13 @@ def test_no_thread_waits_for_a_lock_that_stop_left_in_tqdm(engine):
     assert tokens == sample(engine, 2, [[1] * 300])
 
 
+def test_nor_does_a_split_that_is_loading(small):
+    with tqdm.get_lock():
+        engine = beside(lambda: load_on("cpu", small, **SETTINGS | SHAPES["split"])).result(60)
+    with engine:
+        assert len(engine.layers) == 2
+
+
 def test_an_observer_may_tune_and_no_more(engine):
     expected, slots = sample(engine, 8), itertools.count()
     engine.observers.append(lambda _: engine.tune(expert_cache=next(slots)))
