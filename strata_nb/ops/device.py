@@ -51,7 +51,7 @@ class Launch:
 
     file: str
     kernel: str
-    args: dict[str, Any]
+    args: dict[str, Any] = field(repr=False)  # a traceback must not read memory that has been given back
     tasks: int = 1
     constants: Constants = field(default_factory=dict)
     formats: Sequence[Format] = ()
@@ -213,12 +213,12 @@ class Program:
 
     device: Device
     rows: int
-    window: torch.Tensor
+    window: torch.Tensor = field(repr=False)
     kv: KvLayout = KvLayout()
     on_pool: bool = False
     launches: list[Launch | Callable[[Span], object]] = field(default_factory=list)
     jobs: dict[int, "Program"] = field(default_factory=dict)
-    only_if: torch.Tensor | None = None  # a flag on the device, without which it has nothing to do
+    only_if: torch.Tensor | None = field(default=None, repr=False)  # a flag without which it has nothing to do
 
     @property
     def kernels(self) -> list[Launch]:
