@@ -132,6 +132,7 @@ def test_auto_keeps_to_one_card_when_all_fits_on_it(small, monkeypatch):
 
 def test_two_ranks_under_torchrun(one, device, small):
     one.tune(spec=1)
+    one.reset()  # a prefix left by an earlier test would cut the prompt otherwise than the ranks do
     expected = [one.generate(prompt, 30, **PENALISED).tokens for prompt in (PROMPT, TOKENS)]
     task = json.dumps({"prompts": [PROMPT, TOKENS.tolist()], "options": PENALISED, "expected": expected})
     launch = [sys.executable, "-P", "-m", "torch.distributed.run", "--nproc-per-node", "2"]
