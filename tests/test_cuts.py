@@ -84,12 +84,11 @@ def test_a_card_is_added_only_if_it_pays():
     assert sorted(best_split(slow_and_fast, FLASH_NEXT, 20, use_all=True).order) == [0, 1]
 
 
-def test_stages_that_miss_nothing_take_equal_times():
-    headless = FLASH_NEXT._replace(last=0)
-    assert best_split(like(4, 80), headless, 20, use_all=True)[:2] == ((0, 1, 2, 3), (12, 24, 36))
-    assert best_split(like(2, 80), FLASH_NEXT, 20, use_all=True).cuts[0] > 24
+def test_stages_that_miss_nothing_take_equal_times_over_a_prompt():
+    assert best_split(like(4, 80), FLASH_NEXT, 20, use_all=True)[:2] == ((0, 1, 2, 3), (12, 24, 36))
+    assert best_split(like(2, 80), FLASH_NEXT, 20, use_all=True).cuts == (24,)
     half_as_fast = [Card(80, 1000, 2, 100, 26), Card(80, 500, 1, 100, 26)]
-    assert best_split(half_as_fast, headless, 20, use_all=True)[:2] in [((0, 1), (32,)), ((1, 0), (16,))]
+    assert best_split(half_as_fast, FLASH_NEXT, 20, use_all=True)[:2] in [((0, 1), (32,)), ((1, 0), (16,))]
 
 
 def test_eight_unequal_cards_each_hold_their_fixed_bytes():

@@ -59,6 +59,7 @@ _WINDOW = parts.mean_window(4, Case.acceptance)
 class _Table(NamedTuple):
     seconds: np.ndarray  # of one row
     window: np.ndarray  # of a window with drafts
+    headless: np.ndarray  # of one row that draws no token, as in a prompt
     is_whole: np.ndarray  # whether all of its experts are cached
     drafting: float  # for that window, if this card is the last
 
@@ -91,16 +92,16 @@ def _table(constants: Constants, card: Card, load: Load, pool_gbs: float) -> _Ta
     room = card.vram_gib * 2**30 - _fixed_bytes(load)
     cached = np.where(sizes > 0, room / np.maximum(sizes * load.per_layer, 1), 1)
 
-    def seconds(rows: float) -> np.ndarray:
+    def seconds(rows: float, last: int = load.last) -> np.ndarray:
         experts = np.interp(cached, _CACHED, _expert_seconds(constants, card, pool_gbs, pack, rows))
-        total = parts.chain_seconds(constants, card, layers, _fixed_bytes(load._replace(every=0)), rows)
+        total = parts.chain_seconds(constants, card, layers, _fixed_bytes(load._replace(every=0, last=last)), rows)
         total += experts * sizes / pack.expert_bytes
         total[1:] += parts.hand_off_seconds(card, rows)
         total[:, :-1] += parts.hand_off_seconds(card, rows)
         return np.where((layers > 0) & (room >= 0), total, np.inf)
 
     drafting = _WINDOW.drafts * parts.draft_seconds(constants, card, pack)
-    return _Table(seconds(1), seconds(_WINDOW.rows), cached >= 1, drafting)
+    return _Table(seconds(1), seconds(_WINDOW.rows), seconds(1, last=0), cached >= 1, drafting)
 
 # %% ../../nbs/costs/03_cuts.ipynb #8c9f9722
 _MOST_CARDS = 12  # each doubles the search
@@ -155,8 +156,8 @@ def _choose(tables: Sequence[_Table], use_all: bool) -> Split:
         return fastest
     if not all(_picked(is_whole, fastest.order, fastest.cuts)):
         return _best_in_pairs(tables, fastest)
-    powers = {card: np.where(is_whole[card], seconds[card] / fastest.seconds, np.inf) ** 32 for card in fastest.order}
-    order, cuts, _ = _cheapest(powers, use_all=True)
+    paces = {card: np.where(is_whole[card], tables[card].headless, np.inf) / fastest.seconds for card in fastest.order}
+    order, cuts, _ = _cheapest({card: pace**32 for card, pace in paces.items()}, use_all=True)
     even = Split(order, cuts, sum(_picked(seconds, order, cuts)))
     return even if use_all or even.seconds < min(table[0, -1] for table in seconds) else fastest
 
