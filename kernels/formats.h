@@ -66,109 +66,98 @@ INLINE word with_parity(word x) {
 
 INLINE real odd(word x) { return to_real(2 * x + 1); }
 
+// Compilers optimise each inline function before they learn the type. So formats that are not among a kernel's TYPES
+// are ruled out from the start, which saves gcc up to half of its time. A kernel with no TYPES gets them all.
+#define TYPE(name) | 1ull << name % 64
+enum { NAMED_TYPES = 0 TYPES };
+#undef TYPE
+#define IS(name) ((!NAMED_TYPES || (u64)NAMED_TYPES >> name % 64 & 1) && type == name)
+
 // Unpacks weights 32g to 32g + 31 of a block. With constant arguments, all but one case folds away.
 INLINE Group unpack(int type, Packed b, u32 g) {
   Group out;
   out.bias = 0, out.parts = 1, out.has_minimum = 0, out.bits = code_bits(type);
   real d = half_real(b.half);
   word signs;
-  switch (type) {
-    case Q8_0:
-      EIGHT(i) out.q[i] = WORD(i) ^ 0x80808080;
-      out.scale[0] = d, out.bias = 128;
-      break;
-    case Q4_0: case Q4_1: case Q5_0: case Q5_1: {
-      int shifted = type == Q4_1 || type == Q5_1, five = type == Q5_0 || type == Q5_1;
-      EIGHT(i) out.q[i] = FIELDS(shifted + five + i % 4, i / 4 * 4, 4);
-      if (five) EIGHT(i) out.q[i] |= spread(WORD(shifted) >> 4 * i, 4);
-      out.scale[0] = shifted ? half_real(WORD(0)) : d;
-      out.minimum[0] = -half_real(WORD(0) >> 16);
-      out.has_minimum = shifted, out.bias = shifted ? 0 : five ? 16 : 8;
-      break;
+  if (IS(Q8_0)) {
+    EIGHT(i) out.q[i] = WORD(i) ^ 0x80808080;
+    out.scale[0] = d, out.bias = 128;
+  } else if (IS(Q4_0) || IS(Q4_1) || IS(Q5_0) || IS(Q5_1)) {
+    int shifted = type == Q4_1 || type == Q5_1, five = type == Q5_0 || type == Q5_1;
+    EIGHT(i) out.q[i] = FIELDS(shifted + five + i % 4, i / 4 * 4, 4);
+    if (five) EIGHT(i) out.q[i] |= spread(WORD(shifted) >> 4 * i, 4);
+    out.scale[0] = shifted ? half_real(WORD(0)) : d;
+    out.minimum[0] = -half_real(WORD(0) >> 16);
+    out.has_minimum = shifted, out.bias = shifted ? 0 : five ? 16 : 8;
+  } else if (IS(Q2_0)) {  // rows.h has regrouped the codes, so that a shift brings out four neighbours
+    EIGHT(i) out.q[i] = FIELDS(2 * g + i / 4, i % 4 * 2, 2);
+    out.scale[0] = d, out.bias = 1;
+  } else if (IS(Q2_K)) {
+    EIGHT(i) out.q[i] = FIELDS(4 + g / 4 * 8 + i, g % 4 * 2, 2);
+    BOTH(p) out.scale[p] = half_real(WORD(20)) * to_real(BITS(2 * g + p, 0, 4));
+    BOTH(p) out.minimum[p] = half_real(WORD(20) >> 16) * to_real(BITS(2 * g + p, 4, 4));
+    out.parts = 2, out.has_minimum = 1;
+  } else if (IS(Q3_K)) {
+    EIGHT(i) out.q[i] = FIELDS(8 + g / 4 * 8 + i, g % 4 * 2, 2) | FIELDS(i, g, 1) << 2;
+    BOTH(p) {
+      u32 j = 2 * g + p;
+      out.scale[p] = d * to_real((BITS(96 + j % 8, j / 8 * 4, 4) | BITS(104 + j % 4, j / 4 * 2, 2) << 4) - 32);
     }
-    case Q2_0:  // rows.h has regrouped the codes, so that a shift brings out four neighbours
-      EIGHT(i) out.q[i] = FIELDS(2 * g + i / 4, i % 4 * 2, 2);
-      out.scale[0] = d, out.bias = 1;
-      break;
-    case Q2_K:
-      EIGHT(i) out.q[i] = FIELDS(4 + g / 4 * 8 + i, g % 4 * 2, 2);
-      BOTH(p) out.scale[p] = half_real(WORD(20)) * to_real(BITS(2 * g + p, 0, 4));
-      BOTH(p) out.minimum[p] = half_real(WORD(20) >> 16) * to_real(BITS(2 * g + p, 4, 4));
-      out.parts = 2, out.has_minimum = 1;
-      break;
-    case Q3_K:
-      EIGHT(i) out.q[i] = FIELDS(8 + g / 4 * 8 + i, g % 4 * 2, 2) | FIELDS(i, g, 1) << 2;
-      BOTH(p) {
-        u32 j = 2 * g + p;
-        out.scale[p] = d * to_real((BITS(96 + j % 8, j / 8 * 4, 4) | BITS(104 + j % 4, j / 4 * 2, 2) << 4) - 32);
-      }
-      out.parts = 2, out.bias = 4;
-      break;
-    case Q4_K: case Q5_K: {
-      EIGHT(i) out.q[i] = FIELDS((type == Q5_K ? 12 : 4) + g / 2 * 8 + i, g % 2 * 4, 4);
-      if (type == Q5_K) EIGHT(i) out.q[i] |= FIELDS(4 + i, g, 1) << 4;
-      word scale = g < 4 ? BITS(4 + g, 0, 6) : BITS(8 + g, 0, 4) | BITS(g, 6, 2) << 4;
-      word minimum = g < 4 ? BITS(8 + g, 0, 6) : BITS(8 + g, 4, 4) | BITS(4 + g, 6, 2) << 4;
-      out.scale[0] = half_real(WORD(0)) * to_real(scale);
-      out.minimum[0] = half_real(WORD(0) >> 16) * to_real(minimum);
-      out.has_minimum = 1;
-      break;
+    out.parts = 2, out.bias = 4;
+  } else if (IS(Q4_K) || IS(Q5_K)) {
+    EIGHT(i) out.q[i] = FIELDS((type == Q5_K ? 12 : 4) + g / 2 * 8 + i, g % 2 * 4, 4);
+    if (type == Q5_K) EIGHT(i) out.q[i] |= FIELDS(4 + i, g, 1) << 4;
+    word scale = g < 4 ? BITS(4 + g, 0, 6) : BITS(8 + g, 0, 4) | BITS(g, 6, 2) << 4;
+    word minimum = g < 4 ? BITS(8 + g, 0, 6) : BITS(8 + g, 4, 4) | BITS(4 + g, 6, 2) << 4;
+    out.scale[0] = half_real(WORD(0)) * to_real(scale);
+    out.minimum[0] = half_real(WORD(0) >> 16) * to_real(minimum);
+    out.has_minimum = 1;
+  } else if (IS(Q6_K)) {
+    EIGHT(i)
+      out.q[i] = FIELDS(g / 4 * 16 + g % 2 * 8 + i, g % 4 / 2 * 4, 4) | FIELDS(32 + g / 4 * 8 + i, g % 4 * 2, 2) << 4;
+    BOTH(p) out.scale[p] = d * to_real((BITS(192 + 2 * g + p, 0, 8) ^ 128) - 128);
+    out.parts = 2, out.bias = 32;
+  } else if (IS(IQ4_NL)) {
+    FOUR(i) look_up_nibbles(WORD(i), IQ4_LEVELS, &out.q[i], &out.q[i + 4]);
+    out.scale[0] = d, out.bias = 128;
+  } else if (IS(IQ4_XS)) {
+    FOUR(i) look_up_nibbles(WORD(2 + 4 * g + i), IQ4_LEVELS, &out.q[i], &out.q[i + 4]);
+    out.scale[0] = half_real(WORD(0)) * to_real((BITS(4, 4 * g, 4) | BITS(2, 2 * g, 2) << 4) - 32);
+    out.bias = 128;
+  } else if (IS(IQ2_XXS)) {
+    signs = in_nibble_order(with_parity(WORD(2 * g + 1)));
+    FOUR(i) OCTET(i, ENTRY(WORD(2 * g), splat_word(0), i), SIGNS(i), IQ2_LEVELS);
+    out.scale[0] = d * 0.125f * odd(WORD(2 * g + 1) >> 28), out.bias = GRID_BIAS;
+  } else if (IS(IQ2_XS)) {  // rows.h has moved each entry's ninth bit to the top of the signs
+    signs = in_nibble_order(with_parity(WORD(2 * g + 1)));
+    FOUR(i) OCTET(i, ENTRY(WORD(2 * g), spread(WORD(2 * g + 1) >> 28, 0), i), SIGNS(i), IQ2_LEVELS);
+    BOTH(p) out.scale[p] = d * 0.125f * odd(BITS(64 + g, 4 * p, 4));
+    out.parts = 2, out.bias = GRID_BIAS;
+  } else if (IS(IQ2_S)) {
+    signs = in_nibble_order(WORD(8 + g));
+    FOUR(i) OCTET(i, ENTRY(WORD(g), spread_pairs(BITS(64 + g, 0, 8)), i), SIGNS(i), IQ2_LEVELS);
+    BOTH(p) out.scale[p] = d * 0.125f * odd(BITS(72 + g, 4 * p, 4));
+    out.parts = 2, out.bias = GRID_BIAS;
+  } else if (IS(IQ3_XXS)) {
+    signs = in_nibble_order(with_parity(WORD(16 + g)));
+    EIGHT(i) QUARTET(i, ENTRY(WORD(2 * g + i / 4), splat_word(0), i % 4));
+    out.scale[0] = d * 0.25f * odd(WORD(16 + g) >> 28), out.bias = GRID_BIAS;
+  } else if (IS(IQ3_S)) {
+    signs = in_nibble_order(WORD(18 + g));
+    EIGHT(i) QUARTET(i, ENTRY(WORD(2 * g + i / 4), spread(BITS(64 + g, i / 4 * 4, 4), 0), i % 4));
+    out.scale[0] = d * odd(BITS(104, 4 * g, 4)), out.bias = GRID_BIAS;
+  } else if (IS(IQ1_S)) {  // levels count in eighths, and the "sign" picks those shifted down instead of up
+    signs = BITS(32 + 2 * g, 15, 1) * 0x44444444;
+    FOUR(i) OCTET(i, gather(b.codebook, BITS(4 * g, 8 * i, 8) | BITS(32 + 2 * g, 3 * i, 3) << 8), signs, IQ1_LEVELS);
+    out.scale[0] = d * 0.125f * odd(BITS(32 + 2 * g, 12, 3)), out.bias = GRID_BIAS;
+  } else if (IS(IQ1_M)) {
+    FOUR(i) {
+      signs = BITS(32 + 2 * g, 4 * i + 3, 1) * 0x44444444;
+      OCTET(i, gather(b.codebook, BITS(4 * g, 8 * i, 8) | BITS(32 + 2 * g, 4 * i, 3) << 8), signs, IQ1_LEVELS);
     }
-    case Q6_K:
-      EIGHT(i)
-        out.q[i] = FIELDS(g / 4 * 16 + g % 2 * 8 + i, g % 4 / 2 * 4, 4) | FIELDS(32 + g / 4 * 8 + i, g % 4 * 2, 2) << 4;
-      BOTH(p) out.scale[p] = d * to_real((BITS(192 + 2 * g + p, 0, 8) ^ 128) - 128);
-      out.parts = 2, out.bias = 32;
-      break;
-    case IQ4_NL:
-      FOUR(i) look_up_nibbles(WORD(i), IQ4_LEVELS, &out.q[i], &out.q[i + 4]);
-      out.scale[0] = d, out.bias = 128;
-      break;
-    case IQ4_XS:
-      FOUR(i) look_up_nibbles(WORD(2 + 4 * g + i), IQ4_LEVELS, &out.q[i], &out.q[i + 4]);
-      out.scale[0] = half_real(WORD(0)) * to_real((BITS(4, 4 * g, 4) | BITS(2, 2 * g, 2) << 4) - 32);
-      out.bias = 128;
-      break;
-    case IQ2_XXS:
-      signs = in_nibble_order(with_parity(WORD(2 * g + 1)));
-      FOUR(i) OCTET(i, ENTRY(WORD(2 * g), splat_word(0), i), SIGNS(i), IQ2_LEVELS);
-      out.scale[0] = d * 0.125f * odd(WORD(2 * g + 1) >> 28), out.bias = GRID_BIAS;
-      break;
-    case IQ2_XS:  // rows.h has moved each entry's ninth bit to the top of the signs
-      signs = in_nibble_order(with_parity(WORD(2 * g + 1)));
-      FOUR(i) OCTET(i, ENTRY(WORD(2 * g), spread(WORD(2 * g + 1) >> 28, 0), i), SIGNS(i), IQ2_LEVELS);
-      BOTH(p) out.scale[p] = d * 0.125f * odd(BITS(64 + g, 4 * p, 4));
-      out.parts = 2, out.bias = GRID_BIAS;
-      break;
-    case IQ2_S:
-      signs = in_nibble_order(WORD(8 + g));
-      FOUR(i) OCTET(i, ENTRY(WORD(g), spread_pairs(BITS(64 + g, 0, 8)), i), SIGNS(i), IQ2_LEVELS);
-      BOTH(p) out.scale[p] = d * 0.125f * odd(BITS(72 + g, 4 * p, 4));
-      out.parts = 2, out.bias = GRID_BIAS;
-      break;
-    case IQ3_XXS:
-      signs = in_nibble_order(with_parity(WORD(16 + g)));
-      EIGHT(i) QUARTET(i, ENTRY(WORD(2 * g + i / 4), splat_word(0), i % 4));
-      out.scale[0] = d * 0.25f * odd(WORD(16 + g) >> 28), out.bias = GRID_BIAS;
-      break;
-    case IQ3_S:
-      signs = in_nibble_order(WORD(18 + g));
-      EIGHT(i) QUARTET(i, ENTRY(WORD(2 * g + i / 4), spread(BITS(64 + g, i / 4 * 4, 4), 0), i % 4));
-      out.scale[0] = d * odd(BITS(104, 4 * g, 4)), out.bias = GRID_BIAS;
-      break;
-    case IQ1_S:  // levels count in eighths, and the "sign" picks those shifted down instead of up
-      signs = BITS(32 + 2 * g, 15, 1) * 0x44444444;
-      FOUR(i) OCTET(i, gather(b.codebook, BITS(4 * g, 8 * i, 8) | BITS(32 + 2 * g, 3 * i, 3) << 8), signs, IQ1_LEVELS);
-      out.scale[0] = d * 0.125f * odd(BITS(32 + 2 * g, 12, 3)), out.bias = GRID_BIAS;
-      break;
-    default:  // IQ1_M
-      FOUR(i) {
-        signs = BITS(32 + 2 * g, 4 * i + 3, 1) * 0x44444444;
-        OCTET(i, gather(b.codebook, BITS(4 * g, 8 * i, 8) | BITS(32 + 2 * g, 4 * i, 3) << 8), signs, IQ1_LEVELS);
-      }
-      d = half_real(BITS(48, 12, 4) | BITS(50, 12, 4) << 4 | BITS(52, 12, 4) << 8 | BITS(54, 12, 4) << 12);
-      BOTH(p) out.scale[p] = d * 0.125f * odd(BITS(48 + g / 2 * 2, g % 2 * 6 + 3 * p, 3));
-      out.parts = 2, out.bias = GRID_BIAS;
+    d = half_real(BITS(48, 12, 4) | BITS(50, 12, 4) << 4 | BITS(52, 12, 4) << 8 | BITS(54, 12, 4) << 12);
+    BOTH(p) out.scale[p] = d * 0.125f * odd(BITS(48 + g / 2 * 2, g % 2 * 6 + 3 * p, 3));
+    out.parts = 2, out.bias = GRID_BIAS;
   }
   return out;
 }
