@@ -68,6 +68,9 @@ INLINE real odd(word x) { return to_real(2 * x + 1); }
 
 // Compilers optimise each inline function before they learn the type. So formats that are not among a kernel's TYPES
 // are ruled out from the start, which saves gcc up to half of its time. A kernel with no TYPES gets them all.
+#ifndef TYPES
+#define TYPES
+#endif
 #define TYPE(name) | 1ull << name % 64
 enum { NAMED_TYPES = 0 TYPES };
 #undef TYPE

@@ -1,5 +1,6 @@
 """The step of `make docs` that runs each notebook, since they are committed without outputs."""
 
+import gc
 import io
 import multiprocessing
 import os
@@ -28,6 +29,7 @@ def take_own_cores():
 
 
 take_own_cores()
+gc.freeze()  # each load collects garbage, and need not search the libraries
 
 
 def as_html(figure):

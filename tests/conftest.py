@@ -1,4 +1,6 @@
+import atexit
 import ctypes
+import gc
 import os
 import sysconfig
 from pathlib import Path
@@ -25,11 +27,19 @@ def small(tmp_path_factory):
 
 
 def pytest_configure():
+    gc.disable()
     use_the_nvrtc_that_knows_a_v100()
     import torch
 
     if "PYTEST_XDIST_WORKER" in os.environ:  # torch's threads would spin while they wait for another worker's core
         torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    """Each load collects garbage, and should not have to search all that the tests have imported."""
+    gc.freeze()
+    gc.enable()
+    atexit.register(gc.unfreeze)  # or triton would report leaks
 
 
 def pytest_collection_modifyitems(items):

@@ -121,6 +121,8 @@ def make_device(kind, **options):
 
 
 def load_on(kind, source, **settings):
+    """A CPU gets one thread unless a test asks for more: threads that spin crawl beside the other tests."""
+    settings = {"pool_workers": 1} | settings if kind == "cpu" else settings
     if kind in ("cpu", "cuda"):
         return strata.load(source, **{"device": kind} | settings)
     with (
@@ -128,6 +130,10 @@ def load_on(kind, source, **settings):
         mock.patch("strata_nb.engine.site.measure_rates", lambda *_: Rates(link=1, pool=1)),
     ):
         return strata.load(source, **settings)
+
+
+def threads_on(kind):
+    return {"pool_workers": 2} if kind == "cpu" else {}
 
 
 def oracle(text, right):

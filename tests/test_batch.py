@@ -63,7 +63,7 @@ def test_a_list_of_prompts_shares_windows_with_drafts(alone, engine):
 
 def test_the_drafter_guesses_as_well_in_a_batch(device):
     texts = ["def read(path):", "import os\nimport sys\n", "class Stack:\n    def __init__(self"]
-    with load_on(device, "pocket", batch=3, spec=4, drafter="mtp", context=256) as engine:
+    with load_on(device, "pocket", batch=3, spec=4, drafter="mtp", context=256, pool_workers=2) as engine:
         alone = [engine.generate(text, 30, temperature=0, ignore_eos=True) for text in texts]
         engine.reset()
         together = engine.generate(texts, 30, temperature=0, ignore_eos=True)

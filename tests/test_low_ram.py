@@ -4,7 +4,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from devices import CUDA, load_on
+from devices import CUDA, load_on, threads_on
 
 import strata_nb as strata
 from strata_nb.experts.store import Store
@@ -47,7 +47,8 @@ def test_the_same_logits_and_tokens(small, keep, device, cuts):
         logits, tokens = engine.logits(TOKENS), engine.generate(TOKENS[:9], 60, **SAMPLED).tokens
     for kept in (0, 2, 9):
         keep(kept)
-        with load_on(device, small, context=512, layer_split=cuts, spec=3) as engine:
+        threads = threads_on(device) if kept == 2 else {}
+        with load_on(device, small, context=512, layer_split=cuts, spec=3, **threads) as engine:
             for slots, share in [(0, 0.5), (30, 1), (12, 0.5)]:
                 engine.tune(expert_cache=slots, pcie_frac=share)
                 reply = engine.generate(TOKENS[:9], 60, **SAMPLED)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from devices import CUDA, HERE, load_on, row_errors
+from devices import CUDA, HERE, load_on, row_errors, threads_on
 
 from strata_nb.model.deltanet import delta_rule
 from strata_nb.model.draft import write_small_model
@@ -19,7 +19,7 @@ FILES = ["qwen3moe", "qwen35moe", "qwen4exp-00002-of-00002", "qwen4exp-fused"]
 def test_logits_match_transformers(device, name):
     known = np.load(FIXTURES / f"{name.split('-')[0]}.npz")
     tokens = known["tokens"][: 21 if device == "emulated" else None]
-    with load_on(device, FIXTURES / f"{name}.gguf", context=128, expert_cache=9) as engine:
+    with load_on(device, FIXTURES / f"{name}.gguf", context=128, expert_cache=9, **threads_on(device)) as engine:
         assert row_errors(engine.model.reference(known["tokens"]), known["logits"]).max() < 1e-4
         for window in (7,) if device == "emulated" else (None, 1, 4, 7):
             errors = row_errors(engine.logits(tokens, window), known["logits"][: len(tokens)])
@@ -73,7 +73,7 @@ def small(tmp_path_factory):
 def test_placement_never_changes_the_logits(device, small):
     slow = device == "emulated"
     tokens = np.random.default_rng(0).integers(256, size=5 if slow else 60)
-    with load_on(device, small, context=64, expert_cache=64) as engine:
+    with load_on(device, small, context=64, expert_cache=64, **threads_on(device)) as engine:
         expected = engine.logits(tokens, window=1)
         for slots in (0, 1, 20) if slow else (0, 1, 2, 3, 20, 64):
             for share in (0, 0.5, 1):

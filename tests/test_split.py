@@ -78,6 +78,13 @@ def test_a_batch_over_stages(one, split):
     ]
 
 
+def test_pipelined_stages_share_a_pool_of_several_threads(one, device, small):
+    with load_on(device, small, **SETTINGS, layer_split=[1, 3], spec=3, pipeline_windows=2, pool_workers=2) as engine:
+        assert torch.equal(engine.logits(TOKENS), one.logits(TOKENS))
+        one.reset()
+        assert engine.generate(PROMPT, 50, **PENALISED).tokens == one.generate(PROMPT, 50, **PENALISED).tokens
+
+
 def test_a_stage_holds_only_its_own_layers(split):
     for stage, layers in zip(split.stages, split.layers, strict=True):
         numbers = set(map(int, re.findall(r"blk\.(\d+)\.", repr(list(stage.device.held)))))
