@@ -220,8 +220,10 @@ class Stages:
             self.save("split", {"device": engine.device.name, **record, "timelines": timelines})
 
     def two_budgets(self):
-        """Two stages of 12 GiB, to set beside the one of `versus`. They share the card's link, so they take turns."""
+        """Two stages of 12 GiB, beside one. They share the card's link, so they take turns."""
         self.write_twin(*PACKS["UD-IQ4_XS"])
+        with self.engine("UD-one", vram="12GiB", context=4608) as engine:
+            self.keep("UD-one-default", bench(engine))
         with self.engine("UD-two", device=[0, 0], vram="12GiB", context=4608, pipeline_windows=1) as engine:
             with reports_of(engine) as reports:
                 self.keep("UD-two-default", bench(engine))
