@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-SLOWEST = ["kernels", "models", "split", "faults", "memory", "oracles", "drafts", "browser", "low_ram", "batch"]
+SLOWEST = ["kernels", "models", "split", "faults", "memory", "oracles", "drafts", "predict", "low_ram", "batch"]
+SLOWEST += ["threads", "fuzz", "platforms", "browser"]  # by then the site is built, and Chromium gets a core
 
 
 def use_the_nvrtc_that_knows_a_v100():
