@@ -84,6 +84,7 @@ def test_sliders_move_the_figures_and_not_the_text(tmp_path):
 
         run_cell(page, 2)
         expect(tiles).to_contain_text("best share, predicted")
+        page.wait_for_selector(".js-plotly-plot .xtitle")
         wait_until_drawn(page, "drawn.now > 0")
         before = page.evaluate(DRAWN)["now"]
         drag(page, "expert_cache", 0.1)

@@ -24,8 +24,11 @@ from .results import label
 # %% ../../nbs/lab/31_charts.ipynb #b97a3dd3
 _DRAW = """
 export default {
-  render({ model, el }) {
-    const plotly = module.exports, plot = el.appendChild(document.createElement("div"));
+  async render({ model, el }) {
+    const source = ["const module = { exports: {} };", model.get("_plotly"), "\\nexport default module.exports;"];
+    const address = URL.createObjectURL(new Blob(source, { type: "text/javascript" }));
+    const { default: plotly } = await import(address), plot = el.appendChild(document.createElement("div"));
+    URL.revokeObjectURL(address);
     const draw = () => {
       const { data, layout } = JSON.parse(model.get("figure"));
       const { traces, overlays } = JSON.parse(model.get("frame"));
@@ -51,7 +54,8 @@ def packed(values: Any, dtype: str = "f4") -> dict[str, str]:
 class LiveFigure(anywidget.AnyWidget):
     """Shows `figure`, and whatever `draw` lays over it. It carries its own plotly.js, so it works offline."""
 
-    _esm = f"const module = {{ exports: {{}} }};\n{get_plotlyjs()}\n{_DRAW}"
+    _esm = _DRAW  # anywidget drops all updates if this takes two seconds to load, so plotly.js travels apart
+    _plotly = traitlets.Unicode(get_plotlyjs()).tag(sync=True)
     figure = traitlets.Unicode().tag(sync=True)
     frame = traitlets.Unicode('{"traces": [], "overlays": {}}').tag(sync=True)
 
