@@ -206,6 +206,8 @@ class Stages:
                 timelines[name] = [timeline(report) for report in reports[-12:-4]]
                 hand_offs += [hand_off(report) for report in reports if parts == 1]
             self.walks("halves-widths", engine, 64, 700, [20000], spec=[2, 3], pipeline_windows=[1, 2])
+            # The protocol's three texts leave the ratio of the two speeds uncertain by over 1%.
+            self.walks("halves-12-texts", engine, 64, 512, range(0, 96000, 8000), pipeline_windows=[1, 2])
             turns, _ = engine._windows.depth, engine.generate(walk(0, 32768), 1)
             for run, (name, depth) in enumerate([("pipelined", turns), ("in turn", 1), ("pipelined", turns)]):
                 engine.reset()

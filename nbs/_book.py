@@ -98,3 +98,4 @@ class RunCells(Processor):
             if kind(each) in ("Dashboard", "Engine"):  # the next notebook runs in this process too
                 each.close()
         self.shell.reset()
+        gc.freeze()  # what is left is libraries, which the next notebook's collections need not search

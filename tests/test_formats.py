@@ -55,6 +55,7 @@ def test_dequantize_takes_strided_stacks_and_single_rows(format):
 @pytest.mark.parametrize("name", ["F32", "F16", "BF16", "Q8_0", "Q4_0"])
 def test_pieces_join_to_the_bytes_that_gguf_writes(name):
     values = rng().standard_normal((3, 150, 640), np.float32)  # more than two pieces
+    values[0, 0, :32], values[0, 1, :6] = 0, [127, 0.5, -0.5, 2.5, -126.5, np.nextafter(np.float32(0.5), 0)]  # ties
     expected = gguf.quantize(values, gguf.GGMLQuantizationType[name]).view(np.uint8)
     assert np.array_equal(quantize(values, FORMATS[name]), expected)
 

@@ -92,16 +92,19 @@ def _table(constants: Constants, card: Card, load: Load, pool_gbs: float) -> _Ta
     room = card.vram_gib * 2**30 - _fixed_bytes(load)
     cached = np.where(sizes > 0, room / np.maximum(sizes * load.per_layer, 1), 1)
 
-    def seconds(rows: float, last: int = load.last) -> np.ndarray:
-        experts = np.interp(cached, _CACHED, _expert_seconds(constants, card, pool_gbs, pack, rows))
+    def chain(rows: float, last: int = load.last) -> np.ndarray:
         total = parts.chain_seconds(constants, card, layers, _fixed_bytes(load._replace(every=0, last=last)), rows)
-        total += experts * sizes / pack.expert_bytes
         total[1:] += parts.hand_off_seconds(card, rows)
         total[:, :-1] += parts.hand_off_seconds(card, rows)
         return np.where((layers > 0) & (room >= 0), total, np.inf)
 
+    def experts(rows: float) -> np.ndarray:
+        a_layer = np.interp(cached, _CACHED, _expert_seconds(constants, card, pool_gbs, pack, rows))
+        return a_layer * sizes / pack.expert_bytes
+
+    of_one, window = experts(1), chain(_WINDOW.rows) + experts(_WINDOW.rows)
     drafting = _WINDOW.drafts * parts.draft_seconds(constants, card, pack)
-    return _Table(seconds(1), seconds(_WINDOW.rows), seconds(1, last=0), cached >= 1, drafting)
+    return _Table(chain(1) + of_one, window, chain(1, last=0) + of_one, cached >= 1, drafting)
 
 # %% ../../nbs/costs/03_cuts.ipynb #8c9f9722
 _MOST_CARDS = 12  # each doubles the search
@@ -120,7 +123,7 @@ def _cheapest(costs: dict[int, np.ndarray], use_all: bool) -> Split:
     cards = sets[-1] if use_all else min(sets[1:], key=lambda each: reach[each][end])
     total, order, starts = float(reach[cards][end]), list[int](), [end]
     while cards:  # back from the last stage; of like cards, the later one goes later
-        ways = {card: reach[cards - {card}] + costs[card][:, starts[0]] for card in sorted(cards, reverse=True)}
+        ways = {card: reach[cards - {card}] + costs[card].take(starts[0], 1) for card in sorted(cards, reverse=True)}
         least = min(way.min() for way in ways.values())
         card = next(card for card, way in ways.items() if way.min() <= least * (1 + 1e-12))
         order, starts, cards = [card, *order], [int(ways[card].argmin()), *starts], cards - {card}

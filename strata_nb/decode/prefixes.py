@@ -69,7 +69,8 @@ class Saved:
 
 def common_length(first: np.ndarray, second: np.ndarray) -> int:
     length = min(len(first), len(second))
-    return int(np.append(first[:length] != second[:length], True).argmax())
+    differs = first[:length] != second[:length]
+    return int(np.append(differs, True).argmax())
 
 # %% ../../nbs/decode/05_prefixes.ipynb #3ec3c200
 class Prefixes:

@@ -93,7 +93,8 @@ class StageReport(NamedTuple):
 
 
 def time_with_experts(visits: np.ndarray, timings: Timings) -> dict[str, float]:
-    gpu, waiting = timings.gpu_seconds, (visits["served"] - visits["computed"]) / 1e9 * (visits["pooled"] > 0)
+    served, computed, pooled = (visits[name] for name in ("served", "computed", "pooled"))
+    gpu, waiting = timings.gpu_seconds, (served - computed) / 1e9 * (pooled > 0)
     link = np.minimum(gpu, timings.linked * timings.expert_bytes[timings.layer] / timings.rates.link / 1e9).sum()
     return {"hits": gpu.sum() - link, "link": link, "waiting": waiting.sum(), "pool": timings.pool_seconds.sum()}
 
@@ -191,12 +192,14 @@ class Reporting(Room):
             raise FileError("The model's file can no longer be read. Close the engine and load it again.")
 
     def _timings(self, visits: np.ndarray) -> Timings:
-        gpu, pooled = (visits["computed"] - visits["planned"]) / 1e9, visits["pooled"]
+        planned, computed, pooled, tickets = (visits[name] for name in ("planned", "computed", "pooled", "ticket"))
+        gpu = (computed - planned) / 1e9
         if self.device.is_gpu:
-            pool = self._job_ns[visits["ticket"] % len(self._job_ns)] / 1e9 * (pooled > 0)
+            pool = self._job_ns.take(tickets % len(self._job_ns)) / 1e9 * (pooled > 0)
         else:  # the same threads compute both lists, one after the other
-            pool = gpu * pooled / np.maximum(pooled + visits["hits"] + visits["linked"], 1)
-            visits["computed"] -= (pool * 1e9).astype(np.int64)
+            jobs = sum(visits[name] for name in ("hits", "linked", "pooled"))
+            pool = gpu * pooled / np.maximum(jobs, 1)
+            computed -= (pool * 1e9).astype(np.int64)
             gpu = gpu - pool
         in_ram = visits["from_disk"] == 0  # the disk's time says nothing of the pool's
         return self.sharing.start._replace(

@@ -53,7 +53,8 @@ class Slots:
         """Each arena's slots. A cache of `lent_from` that makes room for a long chunk takes the drafter's first."""
         members, sizes = [len(each.members) for each in self.arenas], np.array([each.size for each in self.arenas])
         shares = share_slots(members, slots)
-        busy = np.array([each.layers[0] < len(self.store.span) for each in self.arenas])
+        first_layers = [each.layers[0] for each in self.arenas]
+        busy = np.array(first_layers) < len(self.store.span)
         if lent_from > slots and not busy.all():
             room, most = shares @ sizes, share_slots(members, lent_from) * busy
             kept = min(room, most @ sizes)
@@ -86,7 +87,8 @@ class Slots:
         if wanted is None and np.count_nonzero(places >= 0) == arena.slots:
             return
         ranks = [self._last_wanted, self.scores] if wanted is None else [self._last_wanted]
-        best = np.lexsort((arena.members % self.store.per_layer, *(-rank[arena.members] for rank in ranks)))
+        keys = [arena.members % self.store.per_layer, *(-rank[arena.members] for rank in ranks)]
+        best = np.lexsort(keys)
         if wanted is not None:
             places[best[arena.slots :]] = -1
         free = np.flatnonzero(np.bincount(places[places >= 0], minlength=arena.slots) == 0)
@@ -148,7 +150,7 @@ class QueuedSlots(Slots):
     def _worst_first(self, most: int) -> tuple[np.ndarray, list[int]]:
         """Unpinned residents by arena and score, at least the worst `most` a layer, and where each arena's start."""
         if (share := 2 * most * len(self.store.layer_sizes) / self.slots) < 0.5:  # sorting only the low end is faster
-            sample = np.sort(self.scores[::_SAMPLE_STEP][self.resident[::_SAMPLE_STEP]])
+            sample = np.sort(self.scores[::_SAMPLE_STEP].compress(self.resident[::_SAMPLE_STEP]))
             if len(sample) and (bar := sample[int(share * len(sample))]) < np.inf:
                 victims, starts = self._sorted(np.flatnonzero(self.resident & (self.scores <= bar)))
                 if all(starts[at + 1] - starts[at] >= most * len(each.layers) for at, each in enumerate(self.arenas)):
@@ -171,7 +173,7 @@ class QueuedSlots(Slots):
         for arena, places, (first, end) in zip(self.arenas, self._deals, pairwise(starts), strict=True):
             count = min(end - first, most * len(arena.layers), math.ceil(churn * arena.slots))
             if 0 < count < 2 * len(arena.layers):  # too few to go round twice: the best absent experts come first
-                absent = np.where(self.resident[arena.members], -np.inf, self.scores[arena.members])
+                absent = np.where(self.resident.take(arena.members), -np.inf, self.scores.take(arena.members))
                 best = absent.reshape(len(arena.layers), -1).max(1)
                 places = self._deal(arena.layers[np.argsort(-best, kind="stable")])
             queues[places[:count]] = victims[first : first + count]

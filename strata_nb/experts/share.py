@@ -80,9 +80,9 @@ class Balance:
 
     def _note(self, totals: np.ndarray, timings: Timings, seconds: np.ndarray, experts: np.ndarray) -> None:
         kinds = self.kind[timings.layer]
-        seen = np.stack([np.bincount(kinds, each, len(self.sizes)) for each in (seconds * (experts > 0), experts)])
-        totals *= np.where(seen[1] > 0, _FADE, 1)
-        totals += seen
+        spent, count = (np.bincount(kinds, each, len(self.sizes)) for each in (seconds * (experts > 0), experts))
+        totals *= np.where(count > 0, _FADE, 1)
+        totals += spent, count
 
     def update(self, timings: Timings) -> np.ndarray:
         if not self.windows:
@@ -97,9 +97,9 @@ class Balance:
         return self.table
 
     def _best_splits(self) -> np.ndarray:
-        link, pool = (np.maximum(totals[0] / totals[1], 1e-7)[:, None, None] for totals in (self.link, self.pool))
+        link, pool = (np.maximum(spent / count, 1e-7)[:, None, None] for spent, count in (self.link, self.pool))
         linked, pooled = MISS_COUNTS, MISS_COUNTS[:, None] - MISS_COUNTS  # [size, misses, linked]
-        gpu = np.maximum(self.hits[0] / self.hits[1], (_LINK_START + link * linked) * (linked > 0))
+        gpu = np.maximum(np.divide(*self.hits), (_LINK_START + link * linked) * (linked > 0))
         finish = np.maximum(gpu, (_POOL_START + pool * pooled) * (pooled > 0))
         misses_an_admission = min(1 + self.pool[1].sum() / self.link[1].sum(), 10)
         bonus = ELASTICITY * misses_an_admission / (1 / link + 1 / pool)
@@ -122,7 +122,8 @@ class Sharing:
 
     def follow(self, timings: Timings) -> None:
         answer = self.rule.update(timings)
-        self.table = np.clip(np.nan_to_num(answer if np.ndim(answer) else answer * MISS_COUNTS), 0, MISS_COUNTS)
+        linked = answer if np.ndim(answer) else answer * MISS_COUNTS
+        self.table = np.clip(np.nan_to_num(linked), 0, MISS_COUNTS)
         self._misses = 0.9 * self._misses + (timings.linked.sum(), timings.pooled.sum())
         varies = np.ndim(answer) and self._misses.sum() > 1
         self.share = float(self._misses[0] / self._misses.sum() if varies else self.table[..., -1].mean() / 32)

@@ -199,7 +199,8 @@ def _adapt(name: str, source: _Source, architecture: str, config: dict[str, Any]
         width = 1 if source.shape[axis] == heads else config["linear_value_head_dim"]
         order = _transposed(1, keys, heads // keys, width)
         before = source.shape[axis] - len(order)  # queries and keys, which stay where they are
-        source = source.changed(lambda values: values.take(np.r_[:before, before + order], axis))
+        taken = np.r_[:before, before + order]
+        source = source.changed(lambda values: values.take(taken, axis))
     if architecture == "granitemoe" and name in ("attn_q", "attn_k"):
         heads = config["num_attention_heads" if name == "attn_q" else "num_key_value_heads"]
         source = source.changed(lambda values: values[_transposed(heads, 2, len(values) // heads // 2, 1)])

@@ -99,6 +99,11 @@ def _pack(values: np.ndarray, format: Format) -> np.ndarray:
     elif format.name == "Q2_0":
         scales, codes = _fit(blocks, np.array([-1, 0, 1, 2], np.float32), (2, 2.6, 3.4, -1.7, -2.3))
         packed = codes[:, 0::4] | codes[:, 1::4] << 2 | codes[:, 2::4] << 4 | codes[:, 3::4] << 6
+    elif format.name == "Q8_0":
+        steps = np.abs(blocks).view(np.int32).max(1, keepdims=True).view(np.float32) / 127  # integers compare faster
+        scaled = blocks * np.divide(1, steps, out=np.zeros_like(steps), where=steps > 1e-30)
+        scaled += np.copysign(np.float32(0.49999997), scaled)  # so that the cast rounds as C's roundf does
+        scales, packed = steps.astype(np.float16), scaled.astype(np.int8).view(np.uint8)
     else:
         return gguf.quantize(values, gguf.GGMLQuantizationType(format.id)).view(np.uint8)
     return np.hstack([scales.view(np.uint8), packed]).ravel()
