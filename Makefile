@@ -13,8 +13,11 @@ TORCH_VERSION = $(if $(filter cu126,$(TORCH)),2.14.*,2.16.0)
 # Linux without a card still gets CUDA 12's compiler, for the tests. macOS has none.
 EXTRAS = dev$(if $(filter Linux,$(shell uname)),$(CUDA_EXTRA))
 CUDA_EXTRA = ,$(if $(filter cu13%,$(TORCH)),cuda13,cuda12)
+QUARTO := $(CURDIR)/.venv/quarto
+# conda-forge's Quarto looks for its HTML parser in the wrong place, and falls back to a slower one.
+FAST_DOM = QUARTO_DENO_DOM=$(QUARTO)/lib/deno_dom.so
 # nbdev installs Quarto with sudo if it finds none, so it always runs with one on its path.
-WITH_QUARTO = $(if $(shell command -v quarto),,micromamba run -p $(CURDIR)/.venv/quarto)
+WITH_QUARTO = $(if $(shell command -v quarto),,micromamba run -p $(QUARTO) env $(FAST_DOM))
 
 .PHONY: demo test lab docs run-notebooks render export refit check-install setup
 
