@@ -1,4 +1,4 @@
-# The manual has one sidebar, and each part of the source its own. One for all would add half to each page's build.
+# The manual has one sidebar, and each part of the source its own. One for all makes every page slower to build.
 website:
   sidebar:
     - id: manual
