@@ -1,5 +1,6 @@
 """The step of `make docs` that runs each notebook, since they are committed without outputs."""
 
+import atexit
 import gc
 import io
 import multiprocessing
@@ -30,6 +31,7 @@ def take_own_cores():
 
 take_own_cores()
 gc.freeze()  # each load collects garbage, and need not search the libraries
+atexit.register(gc.unfreeze)  # or triton would report leaks
 
 
 def as_html(figure):
