@@ -2123,6 +2123,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                            'strata_nb.weights.formats.Format.nbytes': ( 'weights/formats.html#format.nbytes',
                                                                                         'strata_nb/weights/formats.py'),
                                            'strata_nb.weights.formats._fit': ('weights/formats.html#_fit', 'strata_nb/weights/formats.py'),
+                                           'strata_nb.weights.formats._over': ( 'weights/formats.html#_over',
+                                                                                'strata_nb/weights/formats.py'),
                                            'strata_nb.weights.formats._pack': ( 'weights/formats.html#_pack',
                                                                                 'strata_nb/weights/formats.py'),
                                            'strata_nb.weights.formats._set_scales': ( 'weights/formats.html#_set_scales',

@@ -199,7 +199,7 @@ class Reporting(Room):
         else:  # the same threads compute both lists, one after the other
             jobs = sum(visits[name] for name in ("hits", "linked", "pooled"))
             pool = gpu * pooled / np.maximum(jobs, 1)
-            computed -= (pool * 1e9).astype(np.int64)
+            visits["computed"] -= (pool * 1e9).astype(np.int64)
             gpu = gpu - pool
         in_ram = visits["from_disk"] == 0  # the disk's time says nothing of the pool's
         return self.sharing.start._replace(

@@ -56,6 +56,11 @@ def dequantize(blocks: np.ndarray, format: Format) -> np.ndarray:
     return values.reshape(*blocks.shape[:-1], blocks.shape[-1] // format.size * format.block)
 
 # %% ../../nbs/weights/00_formats.ipynb #0934ba56
+def _over(top: float, scales: np.ndarray) -> np.ndarray:
+    """`top / scales`, and zero for an empty block."""
+    return np.divide(top, scales, out=np.zeros_like(scales), where=np.abs(scales) > 1e-30)
+
+
 def _fit(blocks: np.ndarray, levels: np.ndarray, targets: tuple[float, ...]) -> tuple[np.ndarray, np.ndarray]:
     """Float16 scales `[n, 1]` and codes `[n, block]` that bring `scale * levels[code]` close to `blocks`."""
     # The levels are integers, so the nearest one changes only at multiples of a half: a table finds it.
@@ -63,8 +68,7 @@ def _fit(blocks: np.ndarray, levels: np.ndarray, targets: tuple[float, ...]) -> 
     nearest_level = levels[nearest]
 
     def cells(scale: np.ndarray) -> np.ndarray:
-        inverse = np.divide(2, scale, out=np.zeros_like(scale), where=np.abs(scale) > 1e-30)
-        return (blocks * inverse + 256).astype(np.intp)
+        return (blocks * _over(2, scale) + 256).astype(np.intp)
 
     peak = np.take_along_axis(blocks, np.abs(blocks).argmax(1, keepdims=True), 1)
     best, best_gain = np.zeros_like(peak), np.zeros_like(peak)
@@ -101,7 +105,7 @@ def _pack(values: np.ndarray, format: Format) -> np.ndarray:
         packed = codes[:, 0::4] | codes[:, 1::4] << 2 | codes[:, 2::4] << 4 | codes[:, 3::4] << 6
     elif format.name == "Q8_0":
         steps = np.abs(blocks).view(np.int32).max(1, keepdims=True).view(np.float32) / 127  # integers compare faster
-        scaled = blocks * np.divide(1, steps, out=np.zeros_like(steps), where=steps > 1e-30)
+        scaled = blocks * _over(1, steps)
         scaled += np.copysign(np.float32(0.49999997), scaled)  # so that the cast rounds as C's roundf does
         scales, packed = steps.astype(np.float16), scaled.astype(np.int8).view(np.uint8)
     else:
