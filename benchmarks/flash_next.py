@@ -201,10 +201,10 @@ class Stages:
         with half_cards(), self.engine("halves", device=[0, 0], context=33792) as engine:
             timelines, hand_offs, prefill = {}, [], {"in turn": [], "pipelined": []}
             for name, parts in {"in turn": 1, "pipelined": 2}.items():
-                with reports_of(engine) as reports:
+                with reports_of(engine, timeline) as windows:
                     self.keep(f"halves-{name.replace(' ', '-')}", bench(engine, pipeline_windows=parts))
-                timelines[name] = [timeline(report) for report in reports[-12:-4]]
-                hand_offs += [hand_off(report) for report in reports if parts == 1]
+                timelines[name] = windows[-12:-4]
+                hand_offs += [hand_off(window) for window in windows if parts == 1]
             self.walks("halves-widths", engine, 64, 700, [20000], spec=[2, 3], pipeline_windows=[1, 2])
             # The protocol's three texts leave the ratio of the two speeds uncertain by over 1%.
             self.walks("halves-12-texts", engine, 64, 512, range(0, 96000, 8000), pipeline_windows=[1, 2])
@@ -227,9 +227,9 @@ class Stages:
         with self.engine("UD-one", vram="12GiB", context=4608) as engine:
             self.keep("UD-one-default", bench(engine))
         with self.engine("UD-two", device=[0, 0], vram="12GiB", context=4608, pipeline_windows=1) as engine:
-            with reports_of(engine) as reports:
+            with reports_of(engine, timeline) as windows:
                 self.keep("UD-two-default", bench(engine))
-        seconds = [hand_off(report) for report in reports]
+        seconds = [hand_off(window) for window in windows]
         self.save("UD-hand-off", {"median_seconds": np.median(seconds), "99th_percentile": np.quantile(seconds, 0.99)})
         print("  hand-off", np.quantile(seconds, [0.5, 0.99]), flush=True)
 
@@ -276,10 +276,10 @@ def first_load():
 
 
 @contextmanager
-def reports_of(engine):
-    """The windows that decode inside the block."""
+def reports_of(engine, kept=lambda report: report):
+    """The windows that decode inside the block. Whole reports are many objects, which bring on a garbage collection."""
     reports = []
-    engine.observers.append(observer := lambda report: report.tokens and reports.append(report))
+    engine.observers.append(observer := lambda report: report.tokens and reports.append(kept(report)))
     yield reports
     engine.observers.remove(observer)
 
@@ -297,14 +297,15 @@ def together(engine, starts, prompt=4096, tokens=512):
     }
 
 
-def hand_off(report):
+def hand_off(window):
     """From the end of the first stage's layers to the start of the last one's."""
-    return report.stages[1].parts[0][0] - report.stages[0].parts[0][1]
+    first, last = window["stages"]
+    return last[0][0] - first[0][1]
 
 
 def timeline(report):
     stages = [stage.parts for stage in report.stages]
-    return {"opened": report.stages[-1].opened, "tokens": report.tokens, "cut": report.cut, "stages": stages}
+    return {"opened": report.stages[-1].opened, "tokens": report.tokens, "held": report.held, "stages": stages}
 
 
 def logits_digest(engine):

@@ -21,6 +21,7 @@ typedef struct {
 } SamplingArgs;
 
 #define MOST_TEXTS 8
+#define MOST_PARTS 3
 
 // One text's rows of a window. Its state, its KV cache and its tokens are those of its `slot`.
 typedef struct {
@@ -33,7 +34,7 @@ typedef struct {
   int replay;          // drafts that the last window accepted, which the recurrent state has yet to take in
   // Worked out on the device
   int first_row, drawn_position;
-  int logged;          // in the second part of a cut window: the drafts of the first, which are still guesses
+  int logged;          // in a later part of a cut window: the drafts before it, which are still guesses
   // For the MTP layer: the trunk's rows that its own come from (-1 is the carried state), and the row to carry
   int first_state, second_state, first_embedded, carry;
 } Text;
@@ -44,7 +45,7 @@ typedef struct {
   int sample;          // whether to draw tokens
   int continues;       // whether it goes on with replies, which may have ended since Python last looked
   int announced;       // whether the earlier stages learn their rows from the last
-  int cut;             // the rows of the first of two parts, or 0 for one part
+  int cuts[MOST_PARTS];  // the rows up to the end of each part, and 0 for the last
   int turn;            // which of the boxes between stages it uses
   int prompt_end;      // how far the reader may look ahead
   int vocab, draft_vocab;
@@ -71,8 +72,12 @@ typedef struct {
 } Visit;
 
 // How a window went: for each text, and when each of its parts began and ended.
-typedef struct { int position, replay, rows, ended, count, tokens[8]; } Result;
-typedef struct { long long opened, closed, began[2], ended[2]; int visits; Result results[MOST_TEXTS]; } Outcome;
+typedef struct { int position, replay, rows, ended, count, tokens[12]; } Result;
+typedef struct {
+  long long opened, closed, began[MOST_PARTS], ended[MOST_PARTS];
+  int visits;
+  Result results[MOST_TEXTS];
+} Outcome;
 
 typedef struct { int slot, position, rows; } Span;
 
@@ -108,7 +113,6 @@ typedef struct {
   const Note *notes_in;           // [turn][part], from the stage before
   Note *notes_out;
   int *seen;                      // [slot][token]
-  int *held;                      // whether the second part of a cut window is to run
   int order_words, streams, job;
 } WindowArgs;
 

@@ -26,7 +26,7 @@ INLINE void delta_rule(Columns4 s, const float *query, const float *key, const f
   recall(s, query, out);
 }
 
-// A task is one value head of one text. In the second part of a cut window, no row is certain.
+// A task is one value head of one text. In a later part of a cut window, no row is certain.
 KERNEL(deltanet, DeltaNetArgs) {
   SHARED float qkv[BATCH][3][DIM], outputs[BATCH][DIM], rates[BATCH][2];
   TASKS(task, a->window->texts * a->heads) {

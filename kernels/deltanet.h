@@ -54,7 +54,7 @@ INLINE void update(Columns4 s, const float *key, float decay, const float *corre
 // A window logs each draft's key, corrections and decay, and leaves the stored state as it was before them.
 #define LOG_ENTRY (2 * DIM + 4)
 INLINE float *log_entry(const DeltaNetArgs *a, const Text *text, int head, int draft) {
-  return a->log[text->slot] + (head * WINDOW_ROWS + draft) * LOG_ENTRY;
+  return a->log[text->slot] + (head * CUT_ROWS + draft) * LOG_ENTRY;
 }
 
 // Loads four columns, and takes in the drafts that the last window accepted. At the start of a text they are empty.

@@ -2,7 +2,7 @@
 #define BLOCK_THREADS 1024
 #include "attention.h"
 
-#define HISTORY 16  // the indexer's raw keys, by position, until their block is whole
+#define HISTORY 32  // the indexer's raw keys, by position, until their block is whole
 
 // The cosines and then the sines of a position's angles.
 INLINE void make_turns(const AttentionArgs *a, int position, int pair, float *turns) {

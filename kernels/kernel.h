@@ -42,6 +42,7 @@ typedef long long i64;
 #define RUN(i, n) for (int i = THREAD * CEIL(n, THREADS); i < MIN(n, (THREAD + 1) * CEIL(n, THREADS)); i++)
 
 #define WINDOW_ROWS 8
+#define CUT_ROWS 12       // of all the parts of a cut window together
 #define REPORTED_ROWS 64  // of a longer chunk, the report has the routing of the last ones
 
 #define PREFETCH(address, bytes) \

@@ -95,11 +95,13 @@ KERNEL(begin_step, WindowArgs) {
   }
 }
 
-// One part of a cut window. The second goes on as if all of the first had held.
-INLINE Text part_of(Text text, int cut, int part) {
-  if (!cut) return text;
-  text.rows = part ? MAX(0, text.rows - cut) : MIN(text.rows, cut), text.drafts = MAX(0, text.rows - 1);
-  if (part) text.position += cut, text.replay = text.logged = cut - 1;
+// One part of a cut window. It goes on as if all before it had held, unless this stage has seen that fail.
+INLINE Text part_of(const WindowArgs *a, Text text, int part) {
+  if (!a->whole->cuts[0]) return text;
+  int before = part ? a->whole->cuts[part - 1] : 0, end = a->whole->cuts[part] ? a->whole->cuts[part] : CUT_ROWS;
+  int failed = a->cursors && a->courier->parts && !a->cursors[text.slot].held;
+  text.rows = failed ? 0 : MAX(0, MIN(text.rows, end) - before), text.drafts = MAX(0, text.rows - 1);
+  if (part) text.position += before, text.replay = text.logged = before - 1;
   return text;
 }
 
@@ -114,9 +116,9 @@ KERNEL(announce, WindowArgs) {
   WAIT();
   TASKS(task, 1) {
     int part = a->courier->announced;
-    Note *note = a->notes_out + 2 * a->whole->turn + part;
+    Note *note = a->notes_out + MOST_PARTS * a->whole->turn + part;
     take_drafts(a);
-    EACH(t, a->whole->texts) note->text[t] = texts[t] = part_of(a->whole->text[t], a->whole->cut, part);
+    EACH(t, a->whole->texts) note->text[t] = texts[t] = part_of(a, a->whole->text[t], part);
     fence_for_host();
     SYNC();
     NOTED_TOKENS(t, at, position, a->whole, texts) note->tokens[t][at] = fresh(int, tokens_of(a, texts + t) + position);
@@ -124,13 +126,14 @@ KERNEL(announce, WindowArgs) {
   }
 }
 
-// Starts the trunk on the window's next part. The last stage knows by then whether the first held.
+// Starts the trunk on the window's next part. If a later part has no rows, its other kernels may be skipped.
 KERNEL(begin_trunk, WindowArgs) {
   SHARED Note note;
   WAIT();
   Window *trunk = a->trunk;
   TASKS(task, 1) {
-    int part = a->courier->parts, box = 2 * a->whole->turn + part, told = !a->cursors && a->whole->announced;
+    int part = a->courier->parts, box = MOST_PARTS * a->whole->turn + part;
+    int told = !a->cursors && a->whole->announced;
     if (told) COPY_WORDS(&note, a->notes_in + box, sizeof note);
     take_drafts(a);
     COPY_WORDS(trunk, a->whole, sizeof(Window));
@@ -139,8 +142,7 @@ KERNEL(begin_trunk, WindowArgs) {
     if (told) NOTED_TOKENS(t, at, position, trunk, note.text)
       tokens_of(a, note.text + t)[position] = note.tokens[t][at];
     EACH(t, trunk->texts) {
-      Text text = told ? note.text[t] : part_of(trunk->text[t], trunk->cut, part);
-      if (part && a->cursors && !a->cursors[text.slot].held) set_rows(&text, 0);  // if the graph could not skip it
+      Text text = told ? note.text[t] : part_of(a, trunk->text[t], part);
       text.drawn_position = text.position + text.rows - text.drafts;
       trunk->text[t] = text;
     }
@@ -149,14 +151,14 @@ KERNEL(begin_trunk, WindowArgs) {
       pack(trunk, a->streams);
       if (!trunk->all_logits && !trunk->continues) trunk->head_first = trunk->rows - trunk->text->drafts - 1;
       trunk->head_rows -= trunk->head_first, trunk->part = part;
-      a->courier->parts = part + 1, a->courier->outcome.began[part] = clock_ns();
+      a->courier->parts = part + 1, a->courier->outcome.began[part] = a->courier->outcome.ended[part] = clock_ns();
     }
     SYNC();
-    ask_for_rows(a, trunk, 0);
+    if (trunk->rows || !part) ask_for_rows(a, trunk, 0);
     if (a->cursors) EACH(i, trunk->texts * WINDOW_ROWS) {
       const Text *text = trunk->text + i / WINDOW_ROWS;
-      int draft = i % WINDOW_ROWS;  // a first part's last token must also be the one that the second starts from
-      if (draft < text->drafts + (trunk->cut && !part))
+      int draft = i % WINDOW_ROWS;  // a part's last token must also be the one that the next starts from
+      if (draft < text->drafts + (trunk->cuts[part] > 0))
         a->cursors[text->slot].inputs[draft] = fresh(int, tokens_of(a, text) + text->drawn_position + draft);
     }
   }
@@ -198,10 +200,7 @@ KERNEL(commit, WindowArgs) {
     }
     SYNC();
     if (THREAD) continue;
-    Outcome *outcome = &a->courier->outcome;
     pack(a->draft, a->streams);
-    outcome->ended[1] = clock_ns();
-    if (a->trunk->part) continue;
-    outcome->ended[0] = outcome->began[1] = outcome->ended[1], *a->held = a->cursors[a->trunk->text->slot].held;
+    a->courier->outcome.ended[a->trunk->part] = clock_ns();
   }
 }

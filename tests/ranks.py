@@ -51,13 +51,13 @@ locked.lock = threading.Lock()
 errors = [failure(engine.tune, policy=Late()), failure(engine.tune, pcie_frac=locked)]
 errors += [failure(remote.ask, lock), failure(remote.ask, odd)]
 task, tokens, reports = json.loads(task[0]), [], []
-oracle, rights = runpy.run_path(Path(__file__).with_name("devices.py"))["oracle"], iter([1, 5] * 99)
+oracle, rights = runpy.run_path(Path(__file__).with_name("devices.py"))["oracle"], iter([1, 8, 4] * 99)
 engine.observers.append(reports.append)
 knowing = oracle(task["prompts"][0] + task["expected"][0], lambda: next(rights))
 for drafter, parts in [("mtp", 1), ("mtp", 2), (knowing, 2)]:
     engine.tune(spec=3, drafter=drafter, pipeline_windows=parts)
     tokens.append([engine.generate(prompt, 30, **task["options"]).tokens for prompt in task["prompts"]])
-held = sorted({report.tokens > report.cut for report in reports if report.cut})
+held = sorted({report.held for report in reports if report.cuts})
 layers = [list(stage.cache.store.span) for stage in engine.stages]
 with strata.record(engine) as trace:
     engine.generate([1, 2], 3)

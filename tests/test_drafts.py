@@ -109,24 +109,32 @@ def paced(gains, seconds, parts=1, texts=1):
     """The widths and cuts that auto takes, if windows could gain so many tokens, and take `seconds`."""
     pacer, chosen = Pacer(True, None, None, 10, parts), Counter()
     for gain in gains:
-        drafter, (rows, *_), _, cut = pacer.choose([np.array([1])] * texts, [min(8, 16 // texts)] * texts)
+        drafter, (rows, *_), _, cuts = pacer.choose([np.array([1])] * texts, [min(12, 16 // texts)] * texts)
         tokens = min(rows, gain)
-        counts = {"rows": rows, "tokens": tokens, "drafts": rows - 1, "accepted": tokens - 1, "cut": cut}
+        held = sum(tokens > cut for cut in cuts)
+        counts = {
+            "rows": rows,
+            "tokens": tokens,
+            "drafts": rows - 1,
+            "accepted": tokens - 1,
+            "cuts": cuts,
+            "held": held,
+        }
         results = dict.fromkeys(range(texts), Result(0, 0, rows, 0, [0] * tokens))
-        pacer.observe(SimpleNamespace(results=results, seconds=seconds(rows, cut, tokens), drafter=drafter, **counts))
-        chosen[rows, cut] += 1
+        pacer.observe(SimpleNamespace(results=results, seconds=seconds(rows, cuts, held), drafter=drafter, **counts))
+        chosen[rows, *cuts] += 1
     return chosen
 
 
 @pytest.mark.parametrize(
-    ("right", "parts", "best"), [(0.78, 1, (4, 0)), (0.97, 1, (8, 0)), (0.02, 1, (1, 0)), (0.78, None, (8, 4))]
+    ("right", "parts", "best"), [(0.78, 1, (4,)), (0.97, 1, (8,)), (0.02, 1, (1,)), (0.85, None, (12, 4, 8))]
 )
 def test_auto_finds_the_fastest_width_and_cut(right, parts, best):
     """The times are like those of two halves of an H200, in milliseconds. A fifth row costs far more than a fourth."""
     whole = dict(enumerate([4.8, 6.3, 7.1, 8.0, 10.9, 11.6, 12.3, 13.0], 1))
 
-    def seconds(rows, cut, tokens):
-        return seconds_of(max(whole[cut], whole[rows - cut] - 0.5) + 0.4 + 3.6 * (tokens > cut) if cut else whole[rows])
+    def seconds(rows, cuts, held):
+        return seconds_of(whole[cuts[0]] + 0.4 + 3.6 * held if cuts else whole[rows])
 
     assert paced(np.random.default_rng(0).geometric(1 - right, 400), seconds, parts).most_common(1)[0][0] == best
 
@@ -139,7 +147,7 @@ def test_auto_recovers_from_a_start_that_misleads(right, misses):
     for seed in range(8):
         gains = [*start, *np.random.default_rng(seed).geometric(1 - right, 300)]
         chosen = paced(gains, lambda rows, *_: seconds_of(steady[rows - 1], stalls[rows - 1]))
-        counts += [chosen[rows, 0] for rows in widths]
+        counts += [chosen[(rows,)] for rows in widths]
     tokens, times = np.cumsum(right ** (widths - 1)), steady + stalls
     assert counts @ tokens / (counts @ times) / max(tokens / times) > 0.95
 
@@ -151,7 +159,7 @@ def test_auto_drafts_for_a_batch_if_that_pays(right):
     for seed in range(8):
         gains = np.random.default_rng(seed).geometric(1 - right, 300)
         chosen = paced(gains, lambda rows, *_: seconds_of(times[rows - 1]), texts=4)
-        counts += [chosen[rows, 0] for rows in range(1, 5)]
+        counts += [chosen[(rows,)] for rows in range(1, 5)]
     tokens = np.cumsum(right ** np.arange(4))
     assert counts @ tokens / (counts @ times) / max(tokens / times) > 0.95
 
@@ -182,7 +190,7 @@ def test_lookup_follows_the_longest_match():
     assert lookup(np.array([1, 2, 3, 4, 5, 9, 2, 3, 4, 6, 1, 2, 3, 4]), 2) == [5, 9]
     assert lookup(np.array([1, 2, 3, 9, 2, 3]), 2) == []
     assert lookup(np.array([7] * 5), 3) == [7, 7, 7]
-    assert Pacer(False, lookup, 4, 10).choose([np.array([1, 2])], [8]) == ("", [1], [[]], 0)
+    assert Pacer(False, lookup, 4, 10).choose([np.array([1, 2])], [8]) == ("", [1], [[]], ())
 
 
 def test_the_draft_head_grows_for_other_scripts():

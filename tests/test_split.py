@@ -1,5 +1,6 @@
 """However the layers are split, over one process or two, the text is that of one stage."""
 
+import itertools
 import json
 import os
 import re
@@ -14,6 +15,7 @@ import torch
 from devices import CUDA, HERE, load_on, oracle
 
 import strata_nb as strata
+from strata_nb.decode.drafters import Pacer
 
 PROMPT = list(b"a prompt for stages")
 PENALISED = {"temperature": 0.8, "seed": 3, "repetition_penalty": 1.2, "frequency_penalty": 0.3}
@@ -52,12 +54,23 @@ def test_tokens_are_those_of_one_stage(one, split, parts):
     expected, rng = one.generate(PROMPT, 50, **PENALISED).tokens, np.random.default_rng(0)
     split.observers.append((reports := []).append)
     for width in (1, 2, 3, 4, 6, 8, "auto"):
-        for drafter in ("mtp", oracle(PROMPT + expected, lambda: rng.integers(9))):
+        for drafter in ("mtp", oracle(PROMPT + expected, lambda: rng.integers(14))):
             split.tune(spec=width, drafter=drafter, pipeline_windows=parts)
             assert split.generate(PROMPT, 50, **PENALISED).tokens == expected, (width, drafter)
     split.observers.clear()
-    held = {report.tokens > report.cut for report in reports if report.cut}
-    assert held == {1: set(), 2: {False, True}}.get(parts, held)
+    assert parts == "auto" or any(report.cuts for report in reports) == (parts == 2)
+
+
+@pytest.mark.parametrize("width", [2, 4, 5])
+def test_a_window_of_three_parts_may_fail_at_any_row(one, split, width, monkeypatch):
+    one.tune(spec=1)
+    expected, rights = one.generate(PROMPT, 120, **PENALISED).tokens, itertools.cycle(range(12))
+    monkeypatch.setattr(Pacer, "observe", lambda *_: None)  # so that the machine's load does not decide
+    split.tune(spec=width, drafter=oracle(PROMPT + expected, lambda: next(rights)), pipeline_windows=2)
+    split.observers.append((reports := []).append)
+    assert split.generate(PROMPT, 120, **PENALISED).tokens == expected
+    split.observers.clear()
+    assert {report.held for report in reports if len(report.cuts) == 2} == {0, 1, 2}
 
 
 def test_a_second_turn_after_a_failed_guess_reads_only_what_is_new(one, split):
@@ -96,7 +109,7 @@ def test_a_stage_holds_only_its_own_layers(split):
 def test_stages_on_the_emulated_gpu(small):
     with load_on("emulated", small, **SETTINGS, spec=1) as engine:
         expected = engine.generate(PROMPT[:2], 8, **PENALISED).tokens
-    drafter, rights = oracle(PROMPT[:2] + expected, lambda: next(rights)), iter([1, *[3] * 9])
+    drafter, rights = oracle(PROMPT[:2] + expected, lambda: next(rights)), iter([1, *[5] * 9])
     with load_on("emulated", small, **SETTINGS, layer_split=1, spec=2, pipeline_windows=2, drafter=drafter) as engine:
         reply = engine.generate(PROMPT[:2], 8, **PENALISED)
     assert reply.tokens == expected and reply.stats.accepted >= 4
@@ -156,7 +169,7 @@ def test_two_ranks_under_torchrun(one, device, small):
     assert json.loads(done.stdout) == {
         "tokens": [expected] * 3,
         "layers": [[0, 1]],
-        "held": [False, True],
+        "held": [0, 1, 2],
         "errors": errors,
     }
 

@@ -17,6 +17,7 @@ import numpy as np
 from . import parts
 from .machines import Card, Machine, Pack
 from .parts import Constants, Window
+from ..ops.device import CUT_ROWS, WINDOW_ROWS
 
 # %% ../../nbs/costs/02_stages.ipynb #b143b7b2
 _HEAD_SHARE = 0.125
@@ -169,7 +170,6 @@ def chained_seconds(stages: Sequence[StageTime], drafting: float, holds: float) 
     return max(before, last, sum(stage.pool_seconds for stage in stages)) + (1 - holds) * before
 
 # %% ../../nbs/costs/02_stages.ipynb #dbe7753f
-_MOST_ROWS = 8  # of both windows
 _SKIPPED_LAYER_SECONDS = 15 * 1.5e-6
 
 
@@ -189,10 +189,10 @@ def _token_seconds(
     constants: Constants, case: Case, spec: int, window: Window, stages: list[StageTime], candidates: np.ndarray
 ) -> dict[int, float]:
     """By `pipeline_windows`, for each value that the case allows."""
-    draft, more = parts.draft_seconds(constants, stages[-1].card, case.pack), min(spec, _MOST_ROWS - spec)
+    draft, more = parts.draft_seconds(constants, stages[-1].card, case.pack), min(spec, CUT_ROWS - spec)
     drafting = window.drafts * draft
     in_turn = (drafting + sum(stage.total for stage in stages)) / window.tokens
-    if case.pipelined is False or len(stages) == 1 or (not more and case.engine != "strata"):
+    if case.pipelined is False or len(stages) == 1:
         return {1: in_turn}
     if case.engine == "strata":  # the guess is one draft more
         overlapped = chained_seconds(stages, drafting + draft, window.holds) / window.tokens
@@ -200,7 +200,12 @@ def _token_seconds(
         guess = parts.mean_window(more, case.acceptance, case.spec_min_p)
         second = stages if more == spec else time_stages(constants, case, guess.rows, candidates)
         pair = drafting + paired_seconds(stages, second, (guess.drafts + 1) * draft, window.holds)
-        overlapped = pair / (window.tokens + window.holds * guess.tokens)
+        overlapped = pair / (tokens := window.tokens + window.holds * guess.tokens)
+        if 3 * spec <= CUT_ROWS:
+            *before, last = (stage.total for stage in stages)
+            late = max(sum(before), sum(stage.pool_seconds for stage in stages), last) - last
+            third = window.holds * (late + window.holds * last)
+            overlapped = min(overlapped, (pair + third) / (tokens + window.holds**2 * window.tokens))
     return {2: overlapped} if case.pipelined else {1: in_turn, 2: overlapped}
 
 # %% ../../nbs/costs/02_stages.ipynb #44572ecb
@@ -245,7 +250,7 @@ class Estimate:
 def evaluate(constants: Constants, case: Case, candidates: np.ndarray = SHARES) -> Estimate:
     """Cost a case. The best share is the best of `candidates` and the case's own."""
     if case.spec is None:
-        widths = (evaluate(constants, replace(case, spec=spec), candidates) for spec in range(1, _MOST_ROWS + 1))
+        widths = (evaluate(constants, replace(case, spec=spec), candidates) for spec in range(1, WINDOW_ROWS + 1))
         return max(widths, key=lambda estimate: estimate.decode_tps)
     pack, window = case.pack, parts.mean_window(case.spec, case.acceptance, case.spec_min_p)
     stages = time_stages(constants, case, window.rows, candidates)

@@ -8,7 +8,6 @@ __all__ = ['Box', 'box_on', 'Recording', 'store_of', 'small_recording']
 # %% ../../nbs/decode/01_recording.ipynb #d9a2ee51
 from collections.abc import Hashable
 from dataclasses import replace
-from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +23,7 @@ from ..model.draft import DraftLayer
 from ..model.residual import Residual
 from ..model.transformer import Pass, Transformer
 from ..ops.compile import ffi
-from ..ops.device import WINDOW_ROWS, WINDOW_WORDS, Device, KvLayout, Program
+from ..ops.device import MOST_PARTS, WINDOW_ROWS, WINDOW_WORDS, Device, KvLayout, Program
 from ..ops.products import activations, courier
 
 # %% ../../nbs/decode/01_recording.ipynb #a323776e
@@ -37,9 +36,9 @@ class Box(NamedTuple):
 
 
 def box_on(device: Device, name: str, model: Transformer, stages: int, has_rows: bool) -> Box:
-    turns, rows = stages + 1, max(device.limit.rows, device.capacity, 2 * WINDOW_ROWS) if has_rows else 1
+    turns, rows = stages + 1, max(device.limit.rows, device.capacity, MOST_PARTS * WINDOW_ROWS) if has_rows else 1
     return Box(
-        device.mapped((name, "notes"), turns, 2, ffi.sizeof("Note") // 4, dtype=torch.int32),
+        device.mapped((name, "notes"), turns, MOST_PARTS, ffi.sizeof("Note") // 4, dtype=torch.int32),
         device.mapped((name, "rows"), turns, rows, model.config.streams + 1, model.config.hidden),
     )
 
@@ -67,7 +66,7 @@ class Recording:
         self.window, self.draft_window = (
             device.buffer(each, WINDOW_WORDS, dtype=torch.int32) for each in ("trunk", "draft")
         )
-        self._held, self.is_split = device.buffer("held", 1, dtype=torch.int32), stages > 1
+        self.is_split = stages > 1
         self.inbox = inbox or box_on(device, "inbox", model, stages, has_rows=store.span.start > 0)
         self.outbox = box_on(device, "outbox", model, stages, has_rows=not self.is_last)
         self.turns, self.programs = len(self.outbox.notes), dict[Hashable, Program]()
@@ -87,7 +86,7 @@ class Recording:
             "whole": self.placement.copy, "trunk": self.window, "draft": self.draft_window,
             "tokens": {"ids": self.tokens, "room": self.tokens.shape[1]}, "streams": self.model.config.streams,
             "notes_in": self.inbox.notes, "notes_out": self.outbox.notes,
-            "seen": token_counts(self.device, self.model.vocab), "held": self._held,
+            "seen": token_counts(self.device, self.model.vocab),
         }  # fmt: skip
 
     def record(self, sizes: list[int] | None = None) -> None:
@@ -107,11 +106,20 @@ class Recording:
                 self.model.record_head(self._program(("head", rows), rows, self.window), trunk.x, "trunk logits")
             if self.drafter:
                 self.drafter.record_fill(self._program(("fill", rows), rows, self.draft_window), trunk)
-        for key in product(("trunk", "fill"), self.sizes):  # a second part's, which the last stage may have to skip
-            if self.is_split and self.is_last and key in self.programs and key[1] <= self.size_for(WINDOW_ROWS):
-                self.programs["if held", *key] = replace(self.programs[key], only_if=self._held, jobs={})
+        for rows in self.sizes:
+            if self.is_split and ("trunk", rows) in self.programs and rows <= self.size_for(WINDOW_ROWS):
+                self._record_optional(rows)
         for rows in {self.size_for(texts + 1) for texts in range(self.device.batch) if self.drafter}:
             self._record_step(rows, passes[min(passes)].states)
+
+    def _record_optional(self, rows: int) -> None:
+        """For a later part: the trunk's first kernel, and what follows only if that has found any rows."""
+        trunk = replace(self.programs["trunk", rows], jobs={})
+        flag, fill = trunk.field("rows")[:1], self.programs.get(("fill", rows))
+        self.programs["begin", rows] = replace(trunk, launches=trunk.launches[:1])
+        self.programs["if held", "trunk", rows] = replace(trunk, launches=trunk.launches[1:], only_if=flag)
+        if fill:
+            self.programs["if held", "fill", rows] = replace(fill, only_if=flag, jobs={})
 
     def _record_step(self, rows: int, states: torch.Tensor) -> None:
         assert self.drafter

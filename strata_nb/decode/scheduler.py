@@ -18,6 +18,7 @@ from .prefill import read_prompt
 from .prefixes import Prefixes
 from .stage import Stage
 from .windows import Report
+from ..ops.device import CUT_ROWS
 
 # %% ../../nbs/decode/10_scheduler.ipynb #8c77c7e8
 DRAFT_VOCAB = 98304
@@ -60,13 +61,12 @@ class Scheduler:
         """Queue one more window, if that can be done now."""
         windows, ahead = self.windows, len(self.windows.in_flight)
         limits = {slot: each.max_tokens - each.drawn - ahead for slot, each in self.running.items()}
-        limits = {
-            slot: min(left, windows.shape.window_rows // len(limits)) for slot, left in limits.items() if left > 0
-        }
+        limits = {slot: left for slot, left in limits.items() if left > 0}
         if ahead > windows.shape.is_gpu or not limits:
             return False
+        share = windows.shape.window_rows // len(limits) if len(limits) > 1 else CUT_ROWS
         texts = [windows.texts[slot].tokens[: windows.texts[slot].position + 1] for slot in limits]
-        choice = self.pacer.choose(texts, list(limits.values()))
+        choice = self.pacer.choose(texts, [min(left, share) for left in limits.values()])
         if ahead and any(choice.guesses):
             return False
         for slot, text, guesses in zip(limits, texts, choice.guesses, strict=True):
@@ -74,7 +74,7 @@ class Scheduler:
                 windows.write(slot, len(text), guesses)
         rows = dict(zip(limits, choice.rows, strict=True))
         vocab = max(draft_vocab(text, self.pacer.vocab) for text in texts)
-        windows.submit(rows, choice.drafter, choice.cut, sample=True, continues=True, draft_vocab=vocab)
+        windows.submit(rows, choice.drafter, choice.cuts, sample=True, continues=True, draft_vocab=vocab)
         return True
 
     def _let_go(self) -> None:

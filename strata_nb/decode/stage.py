@@ -275,9 +275,14 @@ class Stage(Reporting):
         return Baton(self.device.mark(), *self.recording.outbox.part(order.window["turn"], part, order.rows[part]))
 
     def lead(self, order: Order, part: int) -> Baton:
-        self._draft(order, part)
+        """Tell the first stage a part's rows. The third's are drafted while this stage is idle, and told later."""
+        if part < 2:
+            self._draft(order, part)
         self._replays["announce"]()
-        return self._baton(order, part)
+        baton = self._baton(order, part)
+        if part == 1 and order.rows[2:]:
+            self._draft(order, 2)
+        return baton
 
     def _absent(self, rows: int) -> np.ndarray | None:
         """The missing experts, if a chunk wants nearly all and no disk or throttle is in the way."""
@@ -298,7 +303,8 @@ class Stage(Reporting):
             note, rows = recording.inbox.part(order.window["turn"], part, len(baton.rows))
             note[:], rows[:] = baton.note, baton.rows
         span = Span(text["position"], order.rows[part], text["slot"], self._absent(order.rows[part]))
-        condition = ("if held",) * (part and recording.is_last)
+        if condition := ("if held",) * (part > 0 if recording.is_last else part > 1):
+            self._replays["begin", size]()
         self._replays[*condition, "trunk", size](span)
         passed = None if recording.is_last else self._baton(order, part)
         if part + 1 == len(order.rows):

@@ -10,6 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,7 +34,7 @@ class Report:
     drafter: str
     drafts: int
     accepted: int
-    cut: int  # the rows of its first part, if it was pipelined
+    cuts: tuple[int, ...]  # the rows before each later part, if it was pipelined
     counts: np.ndarray
     from_disk: int  # of its experts
     seconds: dict[str, float]
@@ -44,6 +45,11 @@ class Report:
     orders: dict[str, Any]
     refilled: np.ndarray | None
     stages: list[StageReport]
+
+    @property
+    def held(self) -> int:
+        """How many of its later parts counted."""
+        return sum(self.tokens > cut for cut in self.cuts)
 
 
 def _joined(routings: Sequence[Routing], first_layers: Sequence[int]) -> Routing:
@@ -73,7 +79,7 @@ def report_of(order: Order, drafter: str, stages: list[StageReport], shapes: Seq
     slots = [text["slot"] for text in order.window["text"]]
     return Report(
         time=time.perf_counter(), results=dict(zip(slots, results, strict=True)),
-        rows=rows, tokens=gained * continues, drafter=drafter, cut=order.window.get("cut", 0),
+        rows=rows, tokens=gained * continues, drafter=drafter, cuts=order.window.get("cuts", ()),
         drafts=(rows - live) * continues, accepted=(gained - live) * continues,
         counts=np.array([routing.visits[name].sum() for name in ("hits", "linked", "pooled", "skipped")]),
         from_disk=int(routing.visits["from_disk"].sum()),
@@ -158,25 +164,27 @@ class Windows:
         self.texts[slot].tokens[start : start + len(tokens)] = tokens
         self.tell(self.stages, Stage.write, slot, start, np.array(tokens))
 
-    def submit(self, rows: dict[int, int], drafter: str = "", cut: int = 0, **fields: Any) -> None:
+    def submit(self, rows: dict[int, int], drafter: str = "", cuts: tuple[int, ...] = (), **fields: Any) -> None:
         """Queue a window with the next rows of some slots. With a `drafter`, all but each one's first are drafts."""
         while len(self.in_flight) >= self.depth:
             self.collect()
         for slot, count in rows.items():
             if min(self.texts[slot].reach + count, self.shape.context) > self.texts[slot].room:
                 self.fit(slot, self.texts[slot].reach + count)
-        order, batons = self._order(rows, drafter, cut, fields), list[Any]([None, None])
+        order, last = self._order(rows, drafter, cuts, fields), self.stages[-1]
         self.in_flight.append((order, drafter, calls := self._told))
         self._told, self._queued = [], self._queued + 1
         for slot, count in rows.items():
             self.texts[slot].reach, self.texts[slot].replay = self.texts[slot].reach + count, 0
-        if order.window["announced"]:
-            batons = [self.stages[-1].call(Stage.lead, order, part) for part in range(len(order.rows))]
-        for part, baton in enumerate(batons[: len(order.rows)]):
+        unsent = iter(range(len(order.rows) * order.window["announced"]))
+        batons = deque(last.call(Stage.lead, order, part) for part in islice(unsent, 2))
+        for part in range(len(order.rows)):
+            baton = batons.popleft() if batons else None
             for stage in self.stages:
                 calls.append(baton := stage.call(Stage.run, order, part, baton))
+            batons += [last.call(Stage.lead, order, later) for later in islice(unsent, 1)]
 
-    def _order(self, rows: dict[int, int], drafter: str, cut: int, fields: dict[str, Any]) -> Order:
+    def _order(self, rows: dict[int, int], drafter: str, cuts: tuple[int, ...], fields: dict[str, Any]) -> Order:
         def entry(slot: int, count: int) -> dict[str, Any]:
             place = {"slot": slot, "position": self.texts[slot].reach, "replay": self.texts[slot].replay}
             drafts = {"drafts": (count - 1) * bool(drafter), "mtp": drafter == "mtp"}
@@ -185,14 +193,14 @@ class Windows:
         window = {
             "text": [entry(*each) for each in rows.items()],
             "texts": len(rows),
-            "cut": cut,
+            "cuts": cuts,
             "turn": self._queued % self.shape.turns,
         }
         window |= {"vocab": self.shape.vocab, "draft_vocab": self.shape.vocab, "draft_floor": self.draft_floor}
         window["announced"] = len(self.stages) > 1 and bool(drafter or fields.get("continues"))
-        total, steps = sum(rows.values()), max(rows.values()) - 1
-        parts, steps_before = ((cut, total - cut), (cut - 1, total - cut)) if cut else ((total,), (steps,))
-        return Order(window | fields, parts, tuple(each * (drafter == "mtp") for each in steps_before), self.fills)
+        parts = tuple(end - start for start, end in pairwise([0, *cuts, sum(rows.values())]))
+        steps = (parts[0] if cuts else max(rows.values())) - 1, *parts[1:]
+        return Order(window | fields, parts, tuple(each * (drafter == "mtp") for each in steps), self.fills)
 
     def collect(self) -> None:
         """Wait for the oldest window, and tell the observers."""

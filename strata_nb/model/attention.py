@@ -92,7 +92,7 @@ class Indexer:
                 device.stretching((layer, "index keys", slot), keys._replace(slot=slot), kept=True)
                 for slot in range(device.batch)
             ],
-            "index_history": device.state((layer, "index history"), 16, self.dim),
+            "index_history": device.state((layer, "index history"), 32, self.dim),
             "index_queries": program.workspace("index queries", self.heads, self.dim),
             "scores": device.stretching(("block scores", slab), scores),
             "chosen": program.workspace("chosen blocks", self.budget, dtype=torch.int32),

@@ -49,7 +49,7 @@ class Config:
             kind = "a dense model, with no experts to place" if dense else "not supported"
             raise FileError(f"Architecture {self.architecture} is {kind}. Supported: {', '.join(FAMILIES)}.")
         self.family, self.hidden = FAMILIES[self.architecture], self.size("embedding_length", multiple=32, most=8192)
-        self.layers = self.size("block_count", most=200) - self.size("nextn_predict_layers", 0, least=0)
+        self.layers = self.size("block_count", most=160) - self.size("nextn_predict_layers", 0, least=0)
         self.trained_context, self.streams = (
             self.size("context_length"),
             self.size("hyper_connection.count", 1, most=16),

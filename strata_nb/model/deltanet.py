@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 from .config import Config, Weights
 from .residual import Terms, rms_norm
-from ..ops.device import WINDOW_ROWS, Program
+from ..ops.device import CUT_ROWS, Program
 from ..ops.memory import Need
 from ..ops.products import Activations, activations, floats, linear, project, vector
 from ..weights.gguf import Tensor
@@ -47,7 +47,7 @@ class DeltaNet:
         self.config, self.name, hidden = config, weights.prefix, config.hidden
         self.dim, self.taps = (
             config.size("ssm.state_size", multiple=32, most=256),
-            config.size("ssm.conv_kernel", most=8),
+            config.size("ssm.conv_kernel", most=5),
         )
         self.key_heads = config.size("ssm.group_count")
         self.heads = config.size("ssm.time_step_rank", multiple=self.key_heads)
@@ -80,7 +80,7 @@ class DeltaNet:
             **{name: vector(device, getattr(self, name)) for name in ("conv", "rate", "bias", "norm")},
             "state": device.state((self.name, "state"), self.heads, self.dim, self.dim),
             "history": device.state((self.name, "history"), self.heads, 16, 3, self.dim),
-            "log": device.state((self.name, "log"), self.heads, WINDOW_ROWS, 2 * self.dim + 4),
+            "log": device.state((self.name, "log"), self.heads, CUT_ROWS, 2 * self.dim + 4),
             "eps": self.config.eps, "key_heads": self.key_heads, "heads": self.heads,
             "sigmoid_gate": self.config.family.sigmoid_deltanet,
         }  # fmt: skip

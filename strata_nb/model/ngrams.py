@@ -75,7 +75,7 @@ class Ngrams:
 
     def __init__(self, config: Config, weights: Weights, source: NgramTable):
         self.config, self.name, self.source, wide = config, weights.prefix, source, config.streams * config.hidden
-        self.taps = config.size("ple.conv_kernel", most=1 + 24 // source.order)
+        self.taps = config.size("ple.conv_kernel", most=1 + 20 // source.order)
         self.key, self.value = weights.get("key", wide, source.width), weights.get("value", config.hidden, source.width)
         self.key_norm, self.query_norm, self.conv_norm = (
             weights.get(f"norm_{name}", wide) for name in ("key", "query", "conv")
