@@ -15,7 +15,8 @@ typedef struct { float values[32]; } FloatBlock;
 // Which rows of x to multiply.
 typedef struct { const Activations *x; int count, index[ROWS]; } Rows;
 typedef float Sums[ROWS][32];
-typedef struct { const u8 *bytes; const u32 *near_codebook; int rehearses; } Tile;
+// A codebook leaves a CPU waiting for its arithmetic, so it also fetches as many bytes that lie `later` bytes on.
+typedef struct { const u8 *bytes; const u32 *near_codebook; int rehearses; i64 later; } Tile;
 
 // A GPU keeps the sums in registers, and takes ROW_STEP rows together even if some are not in use.
 #if GPU

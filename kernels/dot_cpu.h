@@ -22,10 +22,13 @@ INLINE Packed vector_of(int type, const u8 *block, int vector) {
 
 // Each group asks for its share of the bytes ahead. A burst of requests would fill the core's queue, and stop the
 // arithmetic until the first had come.
-INLINE void fetch_ahead(int type, const u8 *block, int vector, int g) {
+INLINE void fetch_ahead(int type, const u8 *block, i64 later, int vector, int g) {
   const int groups = block_values(type) / 32, share = 32 * block_bytes(type) / groups / VECTORS_A_TILE;
-  const u8 *ahead = block + 32 * block_bytes(type) + PREFETCH_BYTES + (vector * groups + g) * share;
-  UNROLL for (int at = 0; at < share; at += 64) __builtin_prefetch(ahead + at);
+  const u8 *own = block + (vector * groups + g) * share;
+  UNROLL for (int at = 0; at < share; at += 64) {
+    __builtin_prefetch(own + at + 32 * block_bytes(type) + PREFETCH_BYTES);
+    if (codebook_entries(type)) __builtin_prefetch(own + at + later, 0, 2);
+  }
 }
 
 INLINE void add_to_rows(int type, Packed packed, int g, Inputs x, real *sums) {
@@ -36,13 +39,13 @@ INLINE void add_to_rows(int type, Packed packed, int g, Inputs x, real *sums) {
 }
 
 // Eight groups of a 2-bit or 3-bit i-quant are more code than a core keeps decoded, so theirs stay a loop.
-INLINE void add_vector(int type, const u8 *block, int v, Inputs x, real *sums) {
+INLINE void add_vector(int type, const u8 *block, i64 later, int v, Inputs x, real *sums) {
   Packed packed = vector_of(type, block, v);
   FORGET(x.first);  // or the inputs that the vectors share would first be copied to the stack
   if (codebook_entries(type) && type != IQ1_S && type != IQ1_M)
-    UNROLL_NONE for (int g = 0; g < 8; g++) fetch_ahead(type, block, v, g), add_to_rows(type, packed, g, x, sums);
+    UNROLL_NONE for (int g = 0; g < 8; g++) fetch_ahead(type, block, later, v, g), add_to_rows(type, packed, g, x, sums);
   else
-    EIGHT(g) if (32 * g < block_values(type)) fetch_ahead(type, block, v, g), add_to_rows(type, packed, g, x, sums);
+    EIGHT(g) if (32 * g < block_values(type)) fetch_ahead(type, block, later, v, g), add_to_rows(type, packed, g, x, sums);
 }
 
 INLINE void multiply_few(int type, Tile tile, int first, int end, Inputs x, Sums out) {
@@ -51,8 +54,8 @@ INLINE void multiply_few(int type, Tile tile, int first, int end, Inputs x, Sums
   for (int at = first; at < end; at++) {
     const u8 *block = tile.bytes + at * 32 * block_bytes(type);
     if (ONE_ROW(x) && block_values(type) < 256 && !is_float(type))
-      UNROLL EACH_VECTOR(v) add_vector(type, block, v, advance(x, type, at), sums + v);
-    else UNROLL_NONE EACH_VECTOR(v) add_vector(type, block, v, advance(x, type, at), sums + v);
+      UNROLL EACH_VECTOR(v) add_vector(type, block, tile.later, v, advance(x, type, at), sums + v);
+    else UNROLL_NONE EACH_VECTOR(v) add_vector(type, block, tile.later, v, advance(x, type, at), sums + v);
   }
   EACH_ROW(r, x.count) UNROLL EACH_VECTOR(v) ((real *)out[r])[v] = SUM((sums + v), r);
 }

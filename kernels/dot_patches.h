@@ -39,7 +39,7 @@ INLINE void multiply_in_patches(int type, Tile tile, int first, int end, Inputs 
   for (int at = first; at < end; at++) {
     const u8 *block = tile.bytes + at * 32 * block_bytes(type);
     UNROLL_NONE EACH_VECTOR(v) EIGHT(g) if (g < groups) {
-      fetch_ahead(type, block, v, g);
+      fetch_ahead(type, block, tile.later, v, g);
       weights[g][v] = unpack(type, vector_of(type, block, v), g);
     }
     UNROLL_NONE for (int g = 0; g < groups; g++)

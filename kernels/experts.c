@@ -1,6 +1,7 @@
 // Experts on a CPU: the pool's, and without a GPU, the cache's too.
 #include "experts.h"
 
+#define COLD_BYTES 6144  // of a tile that no earlier one has read ahead into
 #define DOWN_TILES 2
 #define DOWN_PARTS CEIL(HIDDEN / 32, DOWN_TILES)
 
@@ -28,7 +29,7 @@ static void multiply_up(int type, Tile tile, const Rows *rows, Sums sums) {
   }
 }
 
-// The tiles with which this thread will begin experts_down.
+// The tiles with which this thread will begin experts_down. It fetches them when it has time.
 static void want_down(const ExpertArgs *a, Team *team) {
   int tasks = *a->work.count * DOWN_PARTS, first = first_task(team, team->own, tasks);
   if (first == tasks) return;
@@ -42,13 +43,20 @@ static void want_down(const ExpertArgs *a, Team *team) {
 // A task is 32 of one expert's hidden units.
 KERNEL(experts_up, ExpertArgs) {
   SHARED Sums gates, hidden;
-  int tiles = a->hidden.width / 32;
+  int tiles = a->hidden.width / 32, next = -1;
+  want_down(a, team);
   TASKS(task, *a->work.count * tiles) {
     const Job *job = a->work.jobs + task / tiles;
     const Matrix *matrices = &a->ffns[job->shared].gate;
     int tile = task % tiles;
     if (tile >= matrices->tiles) continue;
     Tile weights[2] = {{tiles_of(a, job, matrices, tile, 1)}, {tiles_of(a, job, matrices + 1, tile, 1)}};
+    BOTH(i) {
+      if (task != next) for (int at = 0; at < COLD_BYTES; at += 64) __builtin_prefetch(weights[i].bytes + at, 0, 2);
+      if (codebook_entries(matrices[i].type) && team->wants < team->wants_end)
+        weights[i].later = team->wants - weights[i].bytes, team->wants += matrices[i].tile_bytes;
+    }
+    next = task + 1;
     for (int done = 0; done < job->count; done += ROWS) {
       Rows rows = rows_of(a, job, done, &a->x, a->choices);
       multiply_up(matrices[0].type, weights[0], &rows, gates);
@@ -57,7 +65,6 @@ KERNEL(experts_up, ExpertArgs) {
       for (int r = 0; r < rows.count; r++) publish(&a->hidden, a->work.pairs[job->first + done + r], tile, hidden[r]);
     }
   }
-  want_down(a, team);
 }
 
 // A task is DOWN_TILES tiles of one expert's output.

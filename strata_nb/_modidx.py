@@ -353,6 +353,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                    'strata_nb/decode/stage.py'),
                                         'strata_nb.decode.stage.Stage._absent': ( 'decode/stage.html#stage._absent',
                                                                                   'strata_nb/decode/stage.py'),
+                                        'strata_nb.decode.stage.Stage._announce': ( 'decode/stage.html#stage._announce',
+                                                                                    'strata_nb/decode/stage.py'),
                                         'strata_nb.decode.stage.Stage._baton': ( 'decode/stage.html#stage._baton',
                                                                                  'strata_nb/decode/stage.py'),
                                         'strata_nb.decode.stage.Stage._draft': ( 'decode/stage.html#stage._draft',

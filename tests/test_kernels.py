@@ -170,4 +170,4 @@ def test_every_cuda_source_compiles(architecture):
     files = {path.name for path in KERNELS.glob("*.cu") if architecture > 70 or "_tensor" not in path.name}
     assert {launch.file for launch in launches} == files
     codes = compile_all(launches, lambda file, constants: compile_cuda(file, constants, architecture))
-    assert all(launch.kernel.encode() in code for launch, code in zip(launches, codes, strict=True))
+    assert all(launch.kernel.encode() in code.read_bytes() for launch, code in zip(launches, codes, strict=True))

@@ -274,13 +274,15 @@ class Stage(Reporting):
     def _baton(self, order: Order, part: int) -> Baton:
         return Baton(self.device.mark(), *self.recording.outbox.part(order.window["turn"], part, order.rows[part]))
 
-    def lead(self, order: Order, part: int) -> Baton:
-        """Tell the first stage a part's rows. The third's are drafted while this stage is idle, and told later."""
-        if part < 2:
-            self._draft(order, part)
+    def _announce(self, order: Order, part: int) -> Baton:
         self._replays["announce"]()
-        baton = self._baton(order, part)
-        if part == 1 and order.rows[2:]:
+        return self._baton(order, part)
+
+    def lead(self, order: Order, part: int) -> Baton:
+        """Tell the first stage the rows of one of the first two parts. Then draft the third's, while there is time."""
+        self._draft(order, part)
+        baton = self._announce(order, part)
+        if part and order.rows[2:]:
             self._draft(order, 2)
         return baton
 
@@ -293,7 +295,7 @@ class Stage(Reporting):
         return self.cache.table.cpu().numpy() == 0
 
     def run(self, order: Order, part: int, baton: Baton | None) -> Baton | None:
-        """Queue this stage's layers for one part of a window."""
+        """Queue this stage's layers for one part of a window. The last stage's baton is for the part after next."""
         recording, text, size = self.recording, order.window["text"][0], self.recording.size_for(order.rows[part])
         if not (recording.is_last and order.window["announced"]):
             self._draft(order, part)
@@ -307,6 +309,8 @@ class Stage(Reporting):
             self._replays["begin", size]()
         self._replays[*condition, "trunk", size](span)
         passed = None if recording.is_last else self._baton(order, part)
+        if recording.is_last and order.rows[part + 2 :]:
+            passed = self._announce(order, part + 2)
         if part + 1 == len(order.rows):
             self._replays["close"]()
         if order.fills and recording.is_last:

@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import islice, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -176,13 +176,13 @@ class Windows:
         self._told, self._queued = [], self._queued + 1
         for slot, count in rows.items():
             self.texts[slot].reach, self.texts[slot].replay = self.texts[slot].reach + count, 0
-        unsent = iter(range(len(order.rows) * order.window["announced"]))
-        batons = deque(last.call(Stage.lead, order, part) for part in islice(unsent, 2))
+        leading = range(len(order.rows))[: 2 * order.window["announced"]]
+        batons = [last.call(Stage.lead, order, part) for part in leading] or list[Any]([None])
         for part in range(len(order.rows)):
-            baton = batons.popleft() if batons else None
+            baton = batons[part]
             for stage in self.stages:
                 calls.append(baton := stage.call(Stage.run, order, part, baton))
-            batons += [last.call(Stage.lead, order, later) for later in islice(unsent, 1)]
+            batons.append(baton)
 
     def _order(self, rows: dict[int, int], drafter: str, cuts: tuple[int, ...], fields: dict[str, Any]) -> Order:
         def entry(slot: int, count: int) -> dict[str, Any]:

@@ -105,6 +105,7 @@ class Loaded:
         except BaseException:
             split.close()
             raise
+        gc.collect()  # loading makes enough objects to bring one on, which would stall a reply
         self.is_open = True
         _OPEN.add(self)
 

@@ -122,6 +122,9 @@ def cell_args(program: Program, layer: str, cell_bytes: int) -> tuple[dict[str, 
     return args, lambda span: copy(far[span.slot].bytes, staged, span.position - 1, span.position + span.rows)
 
 # %% ../../nbs/model/02_attention.ipynb #b3f0ce43
+_TASKS_A_ROW = 512  # enough to fill a large card. With more, joining them takes as long as attending
+
+
 class Attention:
     def __init__(self, config: Config, weights: Weights):
         self.config, self.name, self.gated = config, weights.prefix, config.family.gated_attention
@@ -198,7 +201,8 @@ class Attention:
                 )
                 choose = program.launch("choose_blocks.cu:choose_blocks", slab["slab"], constants, args | slab)
                 score.first_row = choose.first_row = slab["first_row"]
-        splits = 1 if program.is_long else 8 if not device.is_gpu else 65 if self.indexer else 256
+        dense_splits = math.ceil(_TASKS_A_ROW / self.kv_heads)
+        splits = 1 if program.is_long else 8 if not device.is_gpu else 65 if self.indexer else dense_splits
         rows = device.window_rows if device.is_gpu and not program.is_long else max(program.rows, device.capacity)
         parts = self.heads, splits, self.dim + 4
         args["partials"] = (

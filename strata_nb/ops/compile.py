@@ -204,7 +204,7 @@ def _library(file: str, pairs: tuple[tuple[str, int | str], ...], instructions: 
     return ffi.dlopen(str(cached_build(file, (flags, _target(command)), ".dll" if WINDOWS else ".so", build)))
 
 # %% ../../nbs/ops/00_compile.ipynb #de6c6709
-def compile_cuda(file: str, constants: Constants, architecture: int) -> bytes:
+def compile_cuda(file: str, constants: Constants, architecture: int) -> Path:
     """A file of `kernels/` as machine code for one compute capability, such as 90."""
     try:
         from cuda.bindings import nvrtc
@@ -232,4 +232,4 @@ def compile_cuda(file: str, constants: Constants, architecture: int) -> bytes:
         finally:
             nvrtc.nvrtcDestroyProgram(program)
 
-    return cached_build(file, (flags, version), ".cubin", build).read_bytes()
+    return cached_build(file, (flags, version), ".cubin", build)

@@ -8,6 +8,7 @@ __all__ = ['Start', 'Gpu']
 # %% ../../nbs/ops/06_gpu.ipynb #61f3637f
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,11 +21,11 @@ from .driver import CardMemory, CudaDevice, bindings, call
 Start = Callable[[torch.cuda.Stream], None]  # launches one kernel
 
 
-def _bind(card: CudaDevice, launch: Launch, code: bytes, overlap: bool) -> Start:
+def _bind(card: CudaDevice, launch: Launch, code: Path, overlap: bool) -> Start:
     driver = bindings()
 
     def load() -> Any:
-        card.release_later("cuModuleUnload", (module := call("cuModuleLoadData", code),))
+        card.release_later("cuModuleUnload", (module := call("cuModuleLoadData", code.read_bytes()),))
         return module
 
     function = call("cuModuleGetFunction", card.once(code, load), launch.kernel.encode())
