@@ -112,17 +112,17 @@ def codebooks() -> str:
 
 # %% ../../nbs/ops/00_compile.ipynb #99c22f02
 @cache
-def _with_includes(file: str) -> str:
+def _source_digest(file: str) -> str:
+    """Of a file and all that it includes."""
     text = codebooks() if file == "codebooks.h" else (KERNELS / file).read_text()
     included = re.findall(r'^#include ["<](\w+\.h)', text, re.MULTILINE)
-    return text + "".join(
-        _with_includes(name) for name in included if name == "codebooks.h" or (KERNELS / name).exists()
-    )
+    ours = (name for name in included if name == "codebooks.h" or (KERNELS / name).exists())
+    return hashlib.sha256("".join([text, *map(_source_digest, ours)]).encode()).hexdigest()
 
 
 def cached_build(file: str, recipe: object, suffix: str, build: Callable[[Path], None]) -> Path:
     """The file that `build` writes for this source and recipe, built only if the cache lacks it."""
-    digest = hashlib.sha256(repr((_with_includes(file), recipe)).encode()).hexdigest()[:20]
+    digest = hashlib.sha256(repr((_source_digest(file), recipe)).encode()).hexdigest()[:20]
     path = cache_dir() / "kernels" / f"{Path(file).stem}-{digest}{suffix}"
     if not path.exists():
         try:

@@ -46,38 +46,34 @@ def _bind(card: CudaDevice, launch: Launch, code: Path, overlap: bool) -> Start:
     return start
 
 # %% ../../nbs/ops/06_gpu.ipynb #cbac99b0
-def _capture(card: CudaDevice, graph: Any, starts: Sequence[Start]) -> None:
+def _capture(card: CudaDevice, starts: Sequence[Start], into: Any = None) -> Any:
+    """A graph of these launches. torch's own graphs keep some RAM for good, so we ask the driver."""
     stream, mode = card.beside.cuda_stream, bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
-    call("cuStreamBeginCaptureToGraph", stream, graph, None, None, 0, mode)
+    if into is None:
+        call("cuStreamBeginCapture", stream, mode)
+    else:
+        call("cuStreamBeginCaptureToGraph", stream, into, None, None, 0, mode)
     try:
         for start in starts:
             start(card.beside)
     finally:
-        call("cuStreamEndCapture", stream)
+        graph = call("cuStreamEndCapture", stream)
+    return graph
 
 
-def _branch(card: CudaDevice, graph: Any, flag: torch.Tensor) -> Any:
-    """Give an empty graph a body that runs only if the flag is set, and return that."""
-    driver, context = bindings(), call("cuStreamGetCtx", card.beside.cuda_stream)
+def _branch(card: CudaDevice, starts: Sequence[Start], flag: torch.Tensor) -> Any:
+    """A graph that runs these launches only if the flag is set."""
+    driver, graph, context = bindings(), call("cuGraphCreate", 0), call("cuStreamGetCtx", card.beside.cuda_stream)
     node, condition = driver.CUgraphNodeParams(), call("cuGraphConditionalHandleCreate", graph, context, 0, 0)
     decide = Launch("branch.cu", "decide", {"flag": flag, "condition": int(condition)})
-    _capture(card, graph, [_bind(card, decide, card.compile(decide.file, {}), overlap=False)])
+    _capture(card, [_bind(card, decide, card.compile(decide.file, {}), overlap=False)], into=graph)
     node.type = driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
     node.conditional.type = driver.CUgraphConditionalNodeType.CU_GRAPH_COND_TYPE_IF
     node.conditional.handle, node.conditional.ctx, node.conditional.size = condition, context, 1
     add = "cuGraphAddNode_v2" if hasattr(driver, "cuGraphAddNode_v2") else "cuGraphAddNode"  # CUDA 13 renamed it
     call(add, graph, call("cuGraphGetNodes", graph, 1), None, 1, node)
-    return node.conditional.phGraph_out[0]
-
-
-def _as_branch(card: CudaDevice, flag: torch.Tensor, starts: Sequence[Start]) -> Replay:
-    graph, device = call("cuGraphCreate", 0), card.torch_device
-    try:
-        _capture(card, _branch(card, graph, flag), starts)
-        card.release_later("cuGraphExecDestroy", (ready := call("cuGraphInstantiate", graph, 0),))
-    finally:
-        call("cuGraphDestroy", graph)
-    return lambda span=None: call("cuGraphLaunch", ready, torch.cuda.current_stream(device).cuda_stream)
+    _capture(card, starts, into=node.conditional.phGraph_out[0])
+    return graph
 
 # %% ../../nbs/ops/06_gpu.ipynb #55ca3e68
 _FIRST_WITH_BRANCHES = 12040  # with an older driver, a program that could be skipped runs with no rows
@@ -86,17 +82,13 @@ _FIRST_WITH_BRANCHES = 12040  # with an older driver, a program that could be sk
 def _as_graph(card: CudaDevice, program: Program, codes: Iterator[Any]) -> Replay:
     # The first kernel writes the Window, which later ones read before they wait.
     starts = [_bind(card, launch, next(codes), overlap=i > 1) for i, launch in enumerate(program.kernels)]
-    if program.only_if is not None and call("cuDriverGetVersion") >= _FIRST_WITH_BRANCHES:
-        return _as_branch(card, program.only_if, starts)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(card.beside):
-        graph.capture_begin(capture_error_mode="thread_local")
-        try:
-            for start in starts:
-                start(card.beside)
-        finally:
-            graph.capture_end()
-    return lambda span=None: graph.replay()
+    flag, device = program.only_if if call("cuDriverGetVersion") >= _FIRST_WITH_BRANCHES else None, card.torch_device
+    graph = _capture(card, starts) if flag is None else _branch(card, starts, flag)
+    try:
+        card.release_later("cuGraphExecDestroy", (ready := call("cuGraphInstantiate", graph, 0),))
+    finally:
+        call("cuGraphDestroy", graph)
+    return lambda span=None: call("cuGraphLaunch", ready, torch.cuda.current_stream(device).cuda_stream)
 
 # %% ../../nbs/ops/06_gpu.ipynb #f2891f45
 def _step_by_step(card: CudaDevice, program: Program, codes: Iterator[Any]) -> Replay:
