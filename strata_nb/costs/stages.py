@@ -204,8 +204,9 @@ def _token_seconds(
         if 3 * spec <= CUT_ROWS:
             *before, last = (stage.total for stage in stages)
             late = max(sum(before), sum(stage.pool_seconds for stage in stages), last) - last
-            third = window.holds * (late + window.holds * last)
-            overlapped = min(overlapped, (pair + third) / (tokens + window.holds**2 * window.tokens))
+            three = drafting + paired_seconds(stages, stages, 2 * (window.drafts + 1) * draft, window.holds)
+            three += window.holds * (late + window.holds * last)
+            overlapped = min(overlapped, three / (tokens + window.holds**2 * window.tokens))
     return {2: overlapped} if case.pipelined else {1: in_turn, 2: overlapped}
 
 # %% ../../nbs/costs/02_stages.ipynb #44572ecb
