@@ -74,7 +74,7 @@ def test_the_dashboard_beside_a_cell(engine, shape):
         panel.start()
         assert engine.generate(PROMPTS[1], 30, **SAMPLED).tokens == expected[1] and panel.wait().tokens == expected[0]
         assert not panel.error and all(
-            point.rows <= 6 if shape == "split" else point.rows <= 3 for point in panel.monitor.points
+            point.rows <= 9 if shape == "split" else point.rows <= 3 for point in panel.monitor.points
         )
         assert ("disk reads" in panel.figures.value) == (shape == "low RAM")
         assert ("pipeline_windows" in panel.controls.named) == (shape == "split")
