@@ -38,8 +38,16 @@ export default {
     };
     const watcher = new ResizeObserver(() => el.offsetWidth && (plot.data ? plotly.Plots.resize(plot) : draw()));
     watcher.observe(el);
-    model.on("change:frame", () => plot.data && draw());
-    return () => { watcher.disconnect(); plotly.purge(plot); };
+    // A slow browser skips frames and rests twice as long as it draws, or it would fall ever further behind.
+    let timer, rested = 0;
+    const drawLatest = () => {
+      const began = performance.now();
+      timer = undefined;
+      if (plot.data) draw();
+      rested = began + 3 * (performance.now() - began);
+    };
+    model.on("change:frame", () => (timer ??= setTimeout(drawLatest, rested - performance.now())));
+    return () => { clearTimeout(timer); watcher.disconnect(); plotly.purge(plot); };
   },
 };
 """
