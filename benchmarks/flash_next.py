@@ -277,7 +277,7 @@ def first_load():
 
 @contextmanager
 def reports_of(engine, kept=lambda report: report):
-    """The windows that decode inside the block. Whole reports are many objects, which bring on a garbage collection."""
+    """What is `kept` of each window that decodes inside the block."""
     reports = []
     engine.observers.append(observer := lambda report: report.tokens and reports.append(kept(report)))
     yield reports

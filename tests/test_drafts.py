@@ -127,14 +127,17 @@ def paced(gains, seconds, parts=1, texts=1):
 
 
 @pytest.mark.parametrize(
-    ("right", "parts", "best"), [(0.78, 1, (4,)), (0.97, 1, (8,)), (0.02, 1, (1,)), (0.85, None, (12, 4, 8))]
+    ("right", "parts", "best"), [(0.78, 1, (4,)), (0.97, 1, (8,)), (0.02, 1, (1,)), (0.78, None, (12, 4, 8))]
 )
 def test_auto_finds_the_fastest_width_and_cut(right, parts, best):
     """The times are like those of two halves of an H200, in milliseconds. A fifth row costs far more than a fourth."""
     whole = dict(enumerate([4.8, 6.3, 7.1, 8.0, 10.9, 11.6, 12.3, 13.0], 1))
 
     def seconds(rows, cuts, held):
-        return seconds_of(whole[cuts[0]] + 0.4 + 3.6 * held if cuts else whole[rows])
+        if not cuts:
+            return seconds_of(whole[rows])
+        first, second, *_ = np.diff([0, *cuts, rows])
+        return seconds_of(max(whole[first], whole[second] - 0.5) + 0.4 + 3.6 * held)
 
     assert paced(np.random.default_rng(0).geometric(1 - right, 400), seconds, parts).most_common(1)[0][0] == best
 

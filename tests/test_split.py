@@ -58,7 +58,8 @@ def test_tokens_are_those_of_one_stage(one, split, parts):
             split.tune(spec=width, drafter=drafter, pipeline_windows=parts)
             assert split.generate(PROMPT, 50, **PENALISED).tokens == expected, (width, drafter)
     split.observers.clear()
-    assert parts == "auto" or any(report.cuts for report in reports) == (parts == 2)
+    held = {report.held > 0 for report in reports if report.cuts}
+    assert held == {1: set(), 2: {False, True}}.get(parts, held)
 
 
 @pytest.mark.parametrize("width", [2, 4, 5])

@@ -176,13 +176,14 @@ class Windows:
         self._told, self._queued = [], self._queued + 1
         for slot, count in rows.items():
             self.texts[slot].reach, self.texts[slot].replay = self.texts[slot].reach + count, 0
-        leading = range(len(order.rows))[: 2 * order.window["announced"]]
-        batons = [last.call(Stage.lead, order, part) for part in leading] or list[Any]([None])
+        batons: list[Any] = [None]
+        if order.window["announced"]:
+            batons = [last.call(Stage.lead, order, part) for part in range(min(2, len(order.rows)))]
         for part in range(len(order.rows)):
             baton = batons[part]
             for stage in self.stages:
                 calls.append(baton := stage.call(Stage.run, order, part, baton))
-            batons.append(baton)
+            batons.append(baton)  # the last stage's, which starts a third part
 
     def _order(self, rows: dict[int, int], drafter: str, cuts: tuple[int, ...], fields: dict[str, Any]) -> Order:
         def entry(slot: int, count: int) -> dict[str, Any]:
