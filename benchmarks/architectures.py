@@ -3,17 +3,24 @@
 Matrices are Q4_K and routers F32. There are no drafts.
 """
 
+import timeit
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
+import torch
 
 import strata_nb as strata
 from strata_nb.engine.settings import Settings
 from strata_nb.lab.bench import walk
 from strata_nb.model.config import Config, RandomWeights
 from strata_nb.model.transformer import Transformer
+from strata_nb.ops.compile import KERNEL_ARGS
+from strata_nb.ops.device import standalone
+from strata_nb.ops.gpu import Gpu
 from strata_nb.ops.products import random_matrix
 from strata_nb.weights.gguf import Tensor
 
@@ -28,6 +35,7 @@ MODELS = {
     "Qwen3-30B-A3B": ("qwen3moe", (48, 2048, 32, 4, 128, 128, 8, 768, 151936), {}),
     "Qwen3.6-35B-A3B": ("qwen35moe", (40, 2048, 16, 2, 256, 256, 8, 512, 248320), HYBRID),
 }
+CHAIN = Path(__file__).with_name("chain.cu").resolve()
 SIZES = {"small": (24, 64), "large": (8192, 256)}  # tokens of the prompt, and of the reply
 
 
@@ -68,14 +76,28 @@ def bytes_a_token(file, config):
     return int(sum(each.data.nbytes * (share if "_exps" in each.name else 1) for each in read))
 
 
+def seconds_a_step(steps=1000, replays=20):
+    """What a kernel costs that waits for the one before it, and does next to nothing."""
+    with closing(Gpu()) as card, mock.patch.dict(KERNEL_ARGS, pass_on="DecideArgs"):
+        program, blocks = standalone(card, 1), card.resident_blocks // 2
+        words = card.buffer("words", 2, blocks, dtype=torch.int32)
+        for step in range(steps):
+            program.launch(f"{CHAIN}:pass_on", blocks, {}, {"flag": words, "condition": step % 2})
+        replay = card.build(program)
+        seconds = min(timeit.repeat(lambda: (replay(), torch.cuda.synchronize()), number=1, repeat=replays))
+        assert (words[1] == steps * replays).all()
+    return seconds / steps
+
+
 def architecture_speeds(sizes=SIZES, **changes):
     found = {}
     for name in MODELS:
         file, settings = random_model(name, **changes), {"spec": 1, "mtp": "off", "context": 8704}
         with strata.Engine(file, Settings().changed(settings)) as engine:
-            found[name] = {"bytes_a_token": bytes_a_token(file, engine.model.config)}
+            kernels = len(engine.stages[0].recording.programs["trunk", 1].kernels)
+            found[name] = {"bytes_a_token": bytes_a_token(file, engine.model.config), "kernels": kernels}
             for size, (prompt, tokens) in sizes.items():
                 prompts = [walk(start, prompt, engine.model.vocab) for start in (0, 1001)]
                 _, stats = (engine.generate(each, tokens, temperature=0).stats for each in prompts)
                 found[name][size] = {"decode_tps": stats.decode_tps, "prefill_tps": stats.prefill_tps}
-    return {"sizes": sizes, "models": found}
+    return {"sizes": sizes, "models": found, "seconds_a_step": seconds_a_step()}

@@ -36,7 +36,7 @@ def half_cards():
         context, flags = contexts[next(turns) % 2], driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value
         torch.cuda.synchronize(gpu.torch_device)
         streams = [int(call("cuGreenCtxStreamCreate", context, flags, priority)) for priority in (0, -1)]
-        gpu._stream, gpu.beside = (torch.cuda.ExternalStream(each, gpu.torch_device) for each in streams)
+        gpu.stream, gpu.beside = (torch.cuda.ExternalStream(each, gpu.torch_device) for each in streams)
         gpu.resident_blocks, gpu.name = 2 * multiprocessors, f"{multiprocessors} multiprocessors of an {gpu.name}"
 
     with mock.patch.object(Gpu, "take_own_stream", take_half):

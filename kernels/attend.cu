@@ -7,6 +7,12 @@
 #include "tensor.h"
 
 #define SPANS CEIL(HEAD, 64)
+// Dense attention knows its cells before it waits, and asks for so many early. Older cards' L2 would not hold them.
+#define AHEAD (!INDEX_HEADS && TILES == 1 && ARCH >= 890 ? 32 * CEIL(1024, CELL_BYTES) : 0)
+
+INLINE void prefetch_cell(const u8 *cell) {
+  UNROLL for (int at = 0; at < CELL_BYTES; at += 128) prefetch_line(cell + at);
+}
 
 // Dimensions `at` to `at + 7` of a key or a value.
 INLINE uint4 load_eight(const u8 *part, int bits, int at) {
@@ -77,6 +83,7 @@ KERNEL(attend, AttentionArgs) {
     int position = position_of(text, row), share = cells_a_split(a, position);
     int begin = split * share, end = MIN(cells_seen(position), begin + share);
     if (begin >= end) continue;
+    if (AHEAD) LANES(i, MIN(AHEAD, end - begin)) prefetch_cell(cell_bytes(a, stored, begin + i, kv_head));
     WAIT();
     int next_cell = cell_at(a, row, position, MIN(begin + LANE, end - 1));
     UNROLL for (int i = 0; i < HEAD / 16; i++) {
@@ -87,8 +94,8 @@ KERNEL(attend, AttentionArgs) {
     for (int first = begin; first < end; first += 32) {
       int own_cell = next_cell;
       if (first + 32 < end) next_cell = cell_at(a, row, position, MIN(first + 32 + LANE, end - 1));
-      if (a->splits > 1) UNROLL for (int at = 0; at < CELL_BYTES; at += 128)
-        prefetch_line(cell_bytes(a, stored, own_cell, kv_head) + at);
+      int coming = AHEAD ? MIN(own_cell + AHEAD, end - 1) : own_cell;
+      if (a->splits > 1) prefetch_cell(cell_bytes(a, stored, coming, kv_head));
       UNROLL_NONE for (int half = 0; half < 32 && first + half < end; half += 16) {
         auto cell = [&](int i) { return cell_bytes(a, stored, __shfl_sync(~0u, own_cell, half + i), kv_head); };
         const u8 *keys[2] = {cell(QUAD), cell(QUAD + 8)}, *values[4];

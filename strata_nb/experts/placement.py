@@ -19,6 +19,7 @@ from ..ops.products import MOST_VISITS, courier
 # %% ../../nbs/experts/03_placement.ipynb #eb30573c
 MISS_COUNTS = np.arange(33)  # with more misses than the last, the link's share is the same as there
 REPORTED_ROWS = 64
+_VISIT = record_type("Visit")
 _LOOK_AHEAD = 32  # the planner reads this far past the end of a queue
 
 
@@ -66,7 +67,7 @@ class Placement:
         self.reports = [
             ReportBuffers(
                 device.mapped(("outcome", turn), ffi.sizeof("Outcome"), dtype=torch.uint8),
-                device.mapped(("visits", turn), MOST_VISITS * ffi.sizeof("Visit"), dtype=torch.uint8),
+                device.mapped(("visits", turn), MOST_VISITS * _VISIT.itemsize, dtype=torch.uint8),
                 device.mapped(("routing", turn), *self.routing.shape, dtype=torch.int16),
                 device.mapped(("resident", turn), store.count + 3, dtype=torch.bool),
             )
@@ -111,7 +112,7 @@ class Placement:
         """A finished window's `Outcome` and routing. The cache learns from them, for the window after next."""
         report = self.reports[turn]
         outcome = ffi.new("Outcome *", ffi.cast("Outcome *", report.outcome.data_ptr())[0])
-        visits = report.visits.numpy().view(record_type("Visit"))[: outcome.visits].copy()
+        visits = np.frombuffer(bytearray(report.visits.numpy()[: outcome.visits * _VISIT.itemsize]), _VISIT)
         experts = report.routing.numpy()[: len(visits), : visits["rows"].max()].copy()
         self.learn(turn, Routing(visits, experts), report.resident.numpy()[: self.cache.store.count].copy())
         return outcome, Routing(visits, experts)

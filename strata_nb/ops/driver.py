@@ -68,7 +68,7 @@ class CudaDevice(Device):
         self._slab = torch.zeros(1, dtype=torch.uint8, device=self.torch_device)[:0]
         self._context = call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", index))
         self._releases: dict[Any, weakref.finalize] = {}
-        self._stream, self.beside = torch.cuda.default_stream(index), torch.cuda.Stream(index, priority=-1)
+        self.stream, self.beside = torch.cuda.default_stream(index), torch.cuda.Stream(index, priority=-1)
         square = torch.zeros(256, 256, device=self.torch_device)
         with self.working():
             self.multiply(square.half(), square.half(), square)
@@ -93,18 +93,24 @@ class CudaDevice(Device):
 
     def take_own_stream(self) -> None:
         torch.cuda.synchronize(self.torch_device)
-        self._stream = torch.cuda.Stream(self.torch_device)
+        self.stream = torch.cuda.Stream(self.torch_device)
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
-        with self.current(), torch.cuda.stream(self._stream):
-            yield
+        if (
+            call("cuCtxGetCurrent") == self._context
+            and torch.cuda.current_stream(self.torch_device.index) == self.stream
+        ):
+            yield  # switching costs a small model a sixth of its window
+        else:
+            with self.current(), torch.cuda.stream(self.stream):
+                yield
 
     def mark(self) -> Any:
-        return self._stream.record_event()
+        return self.stream.record_event()
 
     def wait_for(self, event: Any) -> None:
-        self._stream.wait_event(event)
+        self.stream.wait_event(event)
 
     def release_later(self, function: str, arguments: tuple[Any, ...], *keep_alive: object) -> weakref.finalize:
         """Have the driver's `function` called when the device goes, unless the result is called sooner."""
@@ -124,7 +130,7 @@ class CudaDevice(Device):
 
     def is_idle(self) -> bool:
         try:
-            return self._stream.query() and self.beside.query()
+            return self.stream.query() and self.beside.query()
         except RuntimeError as error:
             raise DeviceError(f"The GPU failed, and this process must be restarted to use it: {error}") from error
 
@@ -230,6 +236,6 @@ class CardMemory(CudaDevice):
         target = torch.empty_like(source, device=self.torch_device)
         for _ in range(4):
             target.copy_(source, non_blocking=True)
-            marks.append(self._stream.record_event(torch.cuda.Event(enable_timing=True)))
+            marks.append(self.stream.record_event(torch.cuda.Event(enable_timing=True)))
         marks[-1].synchronize()
         return 3 * len(source) / marks[0].elapsed_time(marks[-1]) / 1e6

@@ -82,20 +82,20 @@ _FIRST_WITH_BRANCHES = 12040  # with an older driver, a program that could be sk
 def _as_graph(card: CudaDevice, program: Program, codes: Iterator[Any]) -> Replay:
     # The first kernel writes the Window, which later ones read before they wait.
     starts = [_bind(card, launch, next(codes), overlap=i > 1) for i, launch in enumerate(program.kernels)]
-    flag, device = program.only_if if call("cuDriverGetVersion") >= _FIRST_WITH_BRANCHES else None, card.torch_device
+    flag = program.only_if if call("cuDriverGetVersion") >= _FIRST_WITH_BRANCHES else None
     graph = _capture(card, starts) if flag is None else _branch(card, starts, flag)
     try:
         card.release_later("cuGraphExecDestroy", (ready := call("cuGraphInstantiate", graph, 0),))
     finally:
         call("cuGraphDestroy", graph)
-    return lambda span=None: call("cuGraphLaunch", ready, torch.cuda.current_stream(device).cuda_stream)
+    return lambda span=None: call("cuGraphLaunch", ready, card.stream.cuda_stream)
 
 # %% ../../nbs/ops/06_gpu.ipynb #f2891f45
 def _step_by_step(card: CudaDevice, program: Program, codes: Iterator[Any]) -> Replay:
     starts = {id(launch): _bind(card, launch, next(codes), overlap=False) for launch in program.kernels}
 
     def run(span: Any = None) -> None:
-        main, signals = torch.cuda.current_stream(card.torch_device), dict[int | None, torch.cuda.Event]()
+        main, signals = card.stream, dict[int | None, torch.cuda.Event]()
         with card.current():
             for step in program.steps_for(span):
                 if not isinstance(step, Launch):
