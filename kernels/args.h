@@ -1,6 +1,16 @@
 // What Python passes to each kernel. cffi reads this file too, so it holds plain structs only.
 // Sizes that shape a kernel's registers are compile-time constants instead; each kernel lists its own.
 
+// ---- Sizes that Python reads too
+
+#define WINDOW_ROWS 8     // of one text
+#define MOST_TEXTS 8
+#define MOST_PARTS 3      // that a pipelined window is cut into
+#define CUT_ROWS 12       // of all those parts together
+#define REPORTED_ROWS 64  // of a longer chunk, the report has the routing of the last ones
+#define SHARES 32         // beyond this many misses, the link's share stays the same
+#define NEAR_VICTIMS 32   // that the planner looks up while the router chooses, even past the end of a queue
+
 // ---- Operands
 
 // Rows of inputs, in whichever forms their readers want: floats, int8 blocks, or halves for the tensor cores.
@@ -19,9 +29,6 @@ typedef struct {
   float temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
   int top_k;
 } SamplingArgs;
-
-#define MOST_TEXTS 8
-#define MOST_PARTS 3
 
 // One text's rows of a window. Its state, its KV cache and its tokens are those of its `slot`.
 typedef struct {
@@ -60,7 +67,7 @@ typedef struct {
 } Window;
 
 // Where a text stands. Only the last stage knows, since it alone has seen which drafts were accepted.
-typedef struct { int position, replay, ended, held, inputs[8], drawn[8]; float confidence; } Cursor;
+typedef struct { int position, replay, ended, held, inputs[WINDOW_ROWS], drawn[WINDOW_ROWS]; float confidence; } Cursor;
 
 // What the last stage tells the others of a pass: its rows, and their tokens with the eight before them.
 typedef struct { Text text[MOST_TEXTS]; int tokens[MOST_TEXTS][16]; } Note;
@@ -72,7 +79,7 @@ typedef struct {
 } Visit;
 
 // How a window went: for each text, and when each of its parts began and ended.
-typedef struct { int position, replay, rows, ended, count, tokens[12]; } Result;
+typedef struct { int position, replay, rows, ended, count, tokens[CUT_ROWS]; } Result;
 typedef struct {
   long long opened, closed, began[MOST_PARTS], ended[MOST_PARTS];
   int visits;

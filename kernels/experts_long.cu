@@ -4,7 +4,6 @@
 #define BLOCKS_PER_SM 3
 #include "halves.h"
 
-#define JOB_ROWS 64
 #define GROUP_STRIDE 5  // 32 halves are four uint4, and a fifth keeps a warp's reads in different banks
 
 // 128 columns of the job's rows, in four groups. A V100 reads down a column, so its rows are of odd length.

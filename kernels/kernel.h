@@ -41,9 +41,7 @@ typedef long long i64;
 // Gives each thread one unbroken run of 0..n, in the order of the threads.
 #define RUN(i, n) for (int i = THREAD * CEIL(n, THREADS); i < MIN(n, (THREAD + 1) * CEIL(n, THREADS)); i++)
 
-#define WINDOW_ROWS 8
-#define CUT_ROWS 12       // of all the parts of a cut window together
-#define REPORTED_ROWS 64  // of a longer chunk, the report has the routing of the last ones
+#define JOB_ROWS 64  // of one expert, that a long chunk multiplies at once
 
 #define PREFETCH(address, bytes) \
   FEW(line_, CEIL(bytes, 128)) prefetch_line((const u8 *)(address) + 128 * line_)

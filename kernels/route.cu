@@ -5,18 +5,16 @@
 #include "routing.h"
 
 #define SHARED_ROWS (GPU ? 4 : 8)  // rows to a job of the shared expert, which every row wants
-#define SHARES 32      // beyond this many misses, the link's share stays the same
-#define NEAR 32        // victims that are looked up while the router chooses
 
 enum { UNUSED, HIT, LINK, POOL, SKIPPED };
-typedef struct { int start, used, experts[NEAR]; u64 slots[NEAR]; } Victims;
+typedef struct { int start, used, experts[NEAR_VICTIMS]; u64 slots[NEAR_VICTIMS]; } Victims;
 
 // Gives an expert the slot of the next victim that still has one and that this layer does not need, if there is any.
 // A victim that has no home in RAM gets the newcomer's.
 INLINE void admit_to_slot(const RouteArgs *a, int e, Job *job, const int *wanted, Victims *queue) {
   const Layer *layer = &a->layer;
   for (;; queue->used++) {
-    int ahead = queue->used - queue->start, near = GPU && ahead < NEAR;
+    int ahead = queue->used - queue->start, near = GPU && ahead < NEAR_VICTIMS;
     int victim = near ? queue->experts[ahead] : a->victims[queue->used], own = victim - layer->first_expert;
     if (victim < 0) return;
     u64 slot = near ? queue->slots[ahead] : layer->table[victim];
@@ -78,7 +76,7 @@ KERNEL(route, RouteArgs) {
       int start = latest(int, a->victims_used);
       if (LANE == 0) queue.start = queue.used = start, pair_count = HAS_SHARED * rows;
       if (LANE == 0) miss_count = hit_counts[0] = hit_counts[1] = skip_count = disk_count = 0;
-      if (GPU) LANES(i, NEAR)
+      if (GPU) LANES(i, NEAR_VICTIMS)
         queue.slots[i] = latest(u64, layer->table + MAX(0, queue.experts[i] = a->victims[start + i]));
     }
     WAIT();

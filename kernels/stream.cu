@@ -3,7 +3,6 @@
 #define BLOCK_THREADS 1024
 #include "routing.h"
 
-#define JOB_ROWS 64
 #define HALF CEIL(EXPERTS, 2)
 
 KERNEL(choose_experts, RouteArgs) {

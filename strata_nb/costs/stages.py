@@ -192,7 +192,8 @@ def _token_seconds(
     draft, more = parts.draft_seconds(constants, stages[-1].card, case.pack), min(spec, CUT_ROWS - spec)
     drafting = window.drafts * draft
     in_turn = (drafting + sum(stage.total for stage in stages)) / window.tokens
-    if case.pipelined is False or len(stages) == 1:
+    has_no_guess = spec == 1 and case.engine != "strata"
+    if case.pipelined is False or len(stages) == 1 or has_no_guess:
         return {1: in_turn}
     if case.engine == "strata":  # the guess is one draft more
         overlapped = chained_seconds(stages, drafting + draft, window.holds) / window.tokens

@@ -36,6 +36,7 @@ from ..errors import BudgetError, SettingError, StrataError, gib
 from ..experts.profiles import load_profile
 from ..experts.store import Store
 from ..files import AnyPath
+from ..ops.device import WINDOW_ROWS
 from ..weights.gguf import ModelFile
 from ..weights.hub import resolve
 from ..weights.tool_calls import split_reply
@@ -250,8 +251,10 @@ class Engine(Loaded):
 
     def logits(self, tokens: Prompt, window: int | None = None) -> torch.Tensor:
         """Logits `[token, vocab]` from an empty context. With a `window` of 1 to 8 rows, by the decode path."""
-        if window is not None and window not in range(1, 9):
-            raise SettingError(f"window must be from 1 to 8, or None for a prompt's chunks, not {window!r}.")
+        if window is not None and window not in range(1, WINDOW_ROWS + 1):
+            raise SettingError(
+                f"window must be from 1 to {WINDOW_ROWS}, or None for a prompt's chunks, not {window!r}."
+            )
         ids = self.requests.ids(tokens, room=0)
         return self._turns.alone(lambda: read_logits(self._prefixes, ids, window))
 

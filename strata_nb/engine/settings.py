@@ -16,6 +16,7 @@ from typing import Any, Self
 from ..errors import SettingError, unknown_name
 from ..experts.policies import POLICIES
 from ..experts.share import SHARE_RULES
+from ..ops.compile import SIZES
 from ..weights.formats import WRITABLE
 
 # %% ../../nbs/engine/00_settings.ipynb #d3a660e3
@@ -145,7 +146,7 @@ class Settings:
         several(byte_size), "The most a stage holds on its card, or a list. Auto is what is free, less 512 MiB."
     )
     ram: int = _setting(byte_size, "The most the engine holds in RAM. Auto is what is available, less 8 GiB.")
-    batch: int = _setting(whole(1, 8), "How many requests may share a window. The others wait.", 1)
+    batch: int = _setting(whole(1, SIZES["MOST_TEXTS"]), "How many requests may share a window. The others wait.", 1)
     context: int = _setting(whole(8, 1 << 20), "The most tokens in a text. Beyond the trained length, YaRN applies.")
     quant: str = _setting(one_of(*WRITABLE), "The format that safetensors are converted to.", "Q8_0")
     kv: str = _setting(one_of(*KV_BITS), "The KV cache's format. int8 and k8v4 are smaller, and lossy.", "f16")
@@ -157,7 +158,9 @@ class Settings:
     pcie_frac: Any = _setting(_share, "The share of misses copied to the card, or a rule that sets it.", live=True)
     pool_workers: int = _setting(whole(1), "CPU threads. Auto takes a thread a core, less two beside a GPU.", live=True)
     policy: Any = _setting(_policy, "Which experts the cache keeps: a name, or your own.", "heat", live=True)
-    spec: int = _setting(whole(1, 8), "Rows in a window: 1 is plain decoding, 4 is three drafts.", live=True)
+    spec: int = _setting(
+        whole(1, SIZES["WINDOW_ROWS"]), "Rows in a window: 1 is plain decoding, 4 is three drafts.", live=True
+    )
     pipeline_windows: int = _setting(whole(1, 2), "2 lets the first stage start the next window on a guess.", live=True)
     spec_min_p: float = _setting(fraction, "The MTP layer stops drafting when it is less sure.", 0.0, live=True)
     drafter: Any = _setting(_drafter, "mtp, lookup, or your own function. Auto takes the faster.", live=True)

@@ -12,15 +12,14 @@ import numpy as np
 import torch
 
 from .cache import Cache, churn_of
-from ..ops.compile import ffi, record_type
+from ..ops.compile import SIZES, ffi, record_type
 from ..ops.device import WINDOW_ROWS, WINDOW_WORDS, Device
 from ..ops.products import MOST_VISITS, courier
 
 # %% ../../nbs/experts/03_placement.ipynb #eb30573c
-MISS_COUNTS = np.arange(33)  # with more misses than the last, the link's share is the same as there
-REPORTED_ROWS = 64
+MISS_COUNTS = np.arange(SIZES["SHARES"] + 1)  # beyond the last, the link's share is the same as there
+REPORTED_ROWS = SIZES["REPORTED_ROWS"]
 _VISIT = record_type("Visit")
-_LOOK_AHEAD = 32  # the planner reads this far past the end of a queue
 
 
 class Orders(NamedTuple):
@@ -58,7 +57,8 @@ class Placement:
     def __init__(self, cache: Cache, device: Device):
         self.cache, self.device, store = cache, device, cache.store
         layers = len(store.layer_sizes)
-        self._parts = [WINDOW_WORDS, layers, cache.queue_entries + _LOOK_AHEAD, store.count, layers * len(MISS_COUNTS)]
+        queues = cache.queue_entries + SIZES["NEAR_VICTIMS"]
+        self._parts = [WINDOW_WORDS, layers, queues, store.count, layers * len(MISS_COUNTS)]
         self.sent = [device.mapped(("orders", turn), sum(self._parts), dtype=torch.int32) for turn in range(2)]
         self.copy = device.buffer("orders", sum(self._parts), dtype=torch.int32)
         self.orders, self.received = [self._split(orders) for orders in self.sent], self._split(self.copy)

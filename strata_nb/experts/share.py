@@ -126,4 +126,6 @@ class Sharing:
         self.table = np.fmin(np.fmax(linked, 0.0), MISS_COUNTS)  # a NaN becomes 0
         self._misses = 0.9 * self._misses + (timings.linked.sum(), timings.pooled.sum())
         varies = np.ndim(answer) and self._misses.sum() > 1
-        self.share = float(self._misses[0] / self._misses.sum() if varies else self.table[..., -1].mean() / 32)
+        self.share = float(
+            self._misses[0] / self._misses.sum() if varies else self.table[..., -1].mean() / MISS_COUNTS[-1]
+        )

@@ -21,7 +21,7 @@ import numpy as np
 import torch
 
 from .buffers import Buffers
-from .compile import KERNEL_ARGS, Constants, compile_c, ffi
+from .compile import KERNEL_ARGS, SIZES, Constants, compile_c, ffi
 from .host import Elastic, close_for_kernels, open_for_kernels
 from .memory import Need
 from .pool import Pool, default_workers, usable_cores
@@ -89,8 +89,7 @@ class Span(NamedTuple):
 
 
 Replay = Callable[..., None]
-WINDOW_ROWS = 8
-CUT_ROWS, MOST_PARTS = 12, 3  # a pipelined window is cut into parts, which have so many rows together
+WINDOW_ROWS, CUT_ROWS, MOST_PARTS = SIZES["WINDOW_ROWS"], SIZES["CUT_ROWS"], SIZES["MOST_PARTS"]
 
 
 class Device(Buffers):
