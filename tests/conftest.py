@@ -27,7 +27,16 @@ def small(tmp_path_factory):
     return write_small_model(tmp_path_factory.mktemp("models") / "small.gguf", mtp=True)
 
 
-def pytest_configure():
+@pytest.fixture(scope="module", autouse=True)
+def libraries_set_aside():
+    """Each load collects garbage, and should not have to search all that earlier tests have imported."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_configure(config):
+    if config.getoption("numprocesses", None) and "PYTEST_XDIST_WORKER" not in os.environ:
+        return  # this process only hands the tests out
     gc.disable()
     use_the_nvrtc_that_knows_a_v100()
     import torch
@@ -37,7 +46,6 @@ def pytest_configure():
 
 
 def pytest_collection_finish():
-    """Each load collects garbage, and should not have to search all that the tests have imported."""
     gc.freeze()
     gc.enable()
     atexit.register(gc.unfreeze)  # or triton would report leaks

@@ -90,7 +90,8 @@ def _table(constants: Constants, card: Card, load: Load, pool_gbs: float) -> _Ta
     layers, sizes = _spans(np.ones(len(load.dense))), _spans(load.experts)
     pack = Pack(sum(load.dense), max(float(np.mean(load.experts)), 1), len(load.dense), load.per_layer, load.used)
     room = card.vram_gib * 2**30 - _fixed_bytes(load)
-    cached = np.where(sizes > 0, room / np.maximum(sizes * load.per_layer, 1), 1)
+    held = (sizes * load.per_layer).clip(1)
+    cached = np.where(sizes > 0, room / held, 1)
 
     def chain(rows: float, last: int = load.last) -> np.ndarray:
         total = parts.chain_seconds(constants, card, layers, _fixed_bytes(load._replace(every=0, last=last)), rows)

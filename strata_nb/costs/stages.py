@@ -122,7 +122,8 @@ def _time_stage(
         missed = np.full_like(missed, 1 - case.hit_rate)
     elif case.rounds_down and case.engine != "strata":  # less crosses the link than the share says, so less is admitted
         linked = parts.layer_wait(constants, card, pool_gbs, pack, needed * missed, shares, True).linked
-        missed = parts.miss_rate(constants, cached, rows, linked / np.maximum(needed * missed, 1e-9))
+        misses = (needed * missed).clip(1e-9)
+        missed = parts.miss_rate(constants, cached, rows, linked / misses)
     hits = parts.read_seconds(constants, card, needed * pack.expert_bytes)
     rounds_down = case.rounds_down or case.engine == "strata"
     wait = parts.layer_wait(constants, card, pool_gbs, pack, needed * missed, shares, rounds_down, hits)

@@ -28,7 +28,8 @@ def lookup(tokens: np.ndarray, count: int) -> list[int]:
     ends, length = np.flatnonzero(tokens[:-1] == tokens[-1]), 1
     while len(ends) and length < _LONGEST_MATCH:
         longer = ends[ends >= length]
-        longer = longer[tokens[longer - length] == tokens[-1 - length]]
+        earlier = tokens.take(longer - length)
+        longer = longer.compress(earlier == tokens[-1 - length])
         if not len(longer):
             break
         ends, length = longer, length + 1
@@ -157,7 +158,8 @@ class Pacer:
             for measured in held[: len(cuts)]:
                 times.append(measured.get((width, cuts), times[-1] + _IF_HELD * times[0]))
             chances = [tokens[cut] - tokens[cut - 1] for cut in cuts]
-            rates[width, cuts] = tokens[width - 1] / (times[0] + np.diff(times) @ chances)
+            added = np.diff(times) @ chances
+            rates[width, cuts] = tokens[width - 1] / (times[0] + added)
         return rates
 
     def _rates(self, drafter: str, texts: int, most: int) -> dict[Way, float]:

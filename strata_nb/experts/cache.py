@@ -91,7 +91,8 @@ class Slots:
         best = np.lexsort(keys)
         if wanted is not None:
             places[best[arena.slots :]] = -1
-        free = np.flatnonzero(np.bincount(places[places >= 0], minlength=arena.slots) == 0)
+        taken = np.bincount(places[places >= 0], minlength=arena.slots)
+        free = np.flatnonzero(taken == 0)
         coming = best[places[best] < 0][: len(free)]
         places[coming] = free
         if len(self.store.memory):

@@ -87,7 +87,8 @@ class SwapRule:
         if self.windows % self.every == 0:
             self._swap()
             self.count = self.count * self.decay + _TINY
-        return np.maximum(self.count, (self.kept * _INFINITY).view(np.float32))
+        pinned = (self.kept * _INFINITY).view(np.float32)
+        return np.maximum(self.count, pinned)
 
     def _swap(self) -> None:
         inside = self.kept.astype(np.int64) << 48  # one sort: outsiders from cold to hot, then residents likewise

@@ -123,7 +123,8 @@ class Sharing:
     def follow(self, timings: Timings) -> None:
         answer = self.rule.update(timings)
         linked = answer if np.ndim(answer) else answer * MISS_COUNTS
-        self.table = np.fmin(np.fmax(linked, 0.0), MISS_COUNTS)  # a NaN becomes 0
+        linked = np.fmax(linked, 0.0)  # a NaN becomes 0
+        self.table = np.fmin(linked, MISS_COUNTS)
         self._misses = 0.9 * self._misses + (timings.linked.sum(), timings.pooled.sum())
         varies = np.ndim(answer) and self._misses.sum() > 1
         self.share = float(

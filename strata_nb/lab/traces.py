@@ -57,7 +57,8 @@ class TracedWindow(NamedTuple):
     @property
     def present(self) -> np.ndarray:
         """Which `[visit, row]` of the routing hold choices."""
-        return np.arange(self.routing.experts.shape[1]) < self.routing.visits["rows"][:, None]
+        rows = self.routing.visits["rows"][:, None]
+        return np.arange(self.routing.experts.shape[1]) < rows
 
 
 def counts_of(visits: np.ndarray) -> np.ndarray:
@@ -249,7 +250,9 @@ def _strata_records(path: Path, start: bytes) -> np.ndarray:
 
 
 def _from_records(records: np.ndarray, like: Trace | None) -> Trace:
-    by_rank = np.take_along_axis(records["experts"], np.argsort(-records["weights"], kind="stable"), 1)
+    experts, weights = records["experts"], records["weights"]
+    order = np.argsort(-weights, kind="stable")
+    by_rank = np.take_along_axis(experts, order, 1)
     starts = np.flatnonzero(np.diff(records["layer"], prepend=-1))
     layers, choices = records["layer"][starts], np.split(by_rank, starts[1:])
     ends = [*(np.flatnonzero(np.diff(layers) < 0) + 1), len(layers)]

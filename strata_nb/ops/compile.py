@@ -81,7 +81,8 @@ def _codebook(name: str) -> str:
         forms["defined FOLDED_CODEBOOKS"] = (halves[:, 0] | halves[:, 1] << (4 if of_sizes else 2)).swapaxes(0, 1)
     if len(grid) <= 1024:
         fields = levels if of_sizes else plain
-        planes = (fields[:, 0::2] | fields[:, 1::2] << (4 if of_sizes else 2)).T
+        even, odd = fields[:, 0::2], fields[:, 1::2] << (4 if of_sizes else 2)
+        planes = (even | odd).T
         forms[f"MOST_IN_PLANES >= {len(grid)}"] = np.append(planes, np.resize(np.unique(grid), 64) + _GRID_BIAS)
     cases = "elif".join(f" {condition}\n{_words(form)}\n#" for condition, form in forms.items())
     return f"TABLE u32 {name}_GRID[] = {{\n#if{cases}else\n{_words(plain)}\n#endif\n}};"

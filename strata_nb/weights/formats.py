@@ -75,7 +75,8 @@ def _fit(blocks: np.ndarray, levels: np.ndarray, targets: tuple[float, ...]) -> 
     for target in targets:
         rounded = nearest_level.take(cells(peak / target), mode="clip")
         overlap = np.einsum("ij,ij->i", rounded, blocks)[:, None]
-        scale = overlap / np.maximum(np.einsum("ij,ij->i", rounded, rounded), 1)[:, None]
+        squares = np.einsum("ij,ij->i", rounded, rounded)[:, None]
+        scale = overlap / squares.clip(1)
         gain = scale * overlap  # how much of the block's squared length this try explains
         best, best_gain = np.where(gain > best_gain, scale, best), np.maximum(gain, best_gain)
     stored = best.astype(np.float16)
