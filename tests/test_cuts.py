@@ -10,7 +10,6 @@ from strata_nb.costs import cuts as search
 from strata_nb.costs.cuts import Load, best_split, checked_cuts, offer
 from strata_nb.costs.machines import Card
 from strata_nb.costs.parts import constants_of, mean_window
-from strata_nb.costs.stages import StageTime, paired_seconds
 
 GIB = 2**30
 FLASH_NEXT = Load([70_000_000] * 48, [1_746_133] * 48, 1_300_000_000, 500_000_000, 512, 10)
@@ -35,7 +34,7 @@ def every_split(offers, load, counts):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_no_split_is_faster_in_turn_than_the_one_that_picks_the_cards(seed, monkeypatch):
-    monkeypatch.setattr(search, "_best_in_pairs", lambda tables, in_turn: in_turn)
+    monkeypatch.setattr(search, "_best_pipelined", lambda tables, in_turn: in_turn)
     rng = np.random.default_rng(seed)
     dense, experts = rng.integers(GIB // 4, GIB, 5).tolist(), rng.integers(10**7, 2 * 10**7, 5).tolist()
     load = Load(dense, experts, GIB, GIB // 8, 512, 10)
@@ -49,18 +48,23 @@ def test_no_split_is_faster_in_turn_than_the_one_that_picks_the_cards(seed, monk
 
 
 @pytest.mark.parametrize("names", [("RTX 5070", "RTX 3090"), ("RTX 5090", "RTX 3060"), ("V100", "V100")])
-def test_no_cut_is_faster_on_the_timeline_of_a_pair(names):
+def test_no_cut_is_faster_on_the_timeline_of_three_parts(names):
     offers = [offer(names[0], 11 * GIB, 26), offer(names[1], 15 * GIB, 13)]
     tables = [search._table(constants_of("strata_nb")[0], card, FLASH_NEXT, 20) for card in offers]
 
-    def pair(order, cuts):
-        times = search._picked([table.window for table in tables], order, cuts)
-        stages = [StageTime(None, 0, 0, 0, 0, 0, 0, {"dense": each}, 0) for each in times]
-        return tables[order[-1]].drafting + paired_seconds(stages, stages, 0, mean_window(4, 0.75).holds)
+    def mean_seconds(order, cuts):
+        first, last = search._picked([table.window for table in tables], order, cuts)
+        verdicts, handed_on = [first + last], [first, 2 * first]  # the third part starts once the first has held
+        handed_on.append(max(handed_on[1], verdicts[0]) + first)
+        for ready in handed_on[1:]:
+            verdicts.append(max(ready, verdicts[-1]) + last)
+        ends = [*np.maximum(verdicts[:2], handed_on[1:]), verdicts[2]]
+        holds = mean_window(4, 0.75).holds
+        return tables[order[-1]].drafting + np.dot(ends, [1 - holds, holds * (1 - holds), holds**2])
 
     order, cuts, seconds = best_split(offers, FLASH_NEXT, 20, use_all=True)
-    least = min(pair(each, [cut]) for each in permutations(range(2)) for cut in range(1, 48))
-    assert pair(order, cuts) == pytest.approx(least)
+    least = min(mean_seconds(each, [cut]) for each in permutations(range(2)) for cut in range(1, 48))
+    assert mean_seconds(order, cuts) == pytest.approx(least)
     assert seconds == pytest.approx(in_turn([offers[index] for index in order], FLASH_NEXT, cuts))
 
 

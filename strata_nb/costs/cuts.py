@@ -36,6 +36,7 @@ class Load(NamedTuple):
     every: int  # and that every stage holds
     per_layer: int  # experts
     used: int  # by a token, in a layer
+    idle: int = 0  # of `last`, those that a window does not read: the drafter's
 
 
 class Split(NamedTuple):
@@ -93,7 +94,7 @@ def _table(constants: Constants, card: Card, load: Load, pool_gbs: float) -> _Ta
     held = (sizes * load.per_layer).clip(1)
     cached = np.where(sizes > 0, room / held, 1)
 
-    def chain(rows: float, last: int = load.last) -> np.ndarray:
+    def chain(rows: float, last: int = load.last - load.idle) -> np.ndarray:
         total = parts.chain_seconds(constants, card, layers, _fixed_bytes(load._replace(every=0, last=last)), rows)
         total[1:] += parts.hand_off_seconds(card, rows)
         total[:, :-1] += parts.hand_off_seconds(card, rows)
@@ -136,19 +137,20 @@ def _picked(tables: Sequence[np.ndarray], order: Sequence[int], cuts: Sequence[i
     return [tables[card][span].item() for card, span in zip(order, spans, strict=True)]
 
 
-def _summed_in_a_pair(table: _Table) -> np.ndarray:
-    """The last stage's first window is counted with the slowest stage."""
-    return np.c_[table.window[:, :-1], _WINDOW.holds * table.window[:, -1] + table.drafting]
+def _summed_when_pipelined(table: _Table) -> np.ndarray:
+    """The last stage's first two parts are counted with the slowest stage."""
+    return np.c_[table.window[:, :-1], _WINDOW.holds**2 * table.window[:, -1] + table.drafting]
 
 
-def _best_in_pairs(tables: Sequence[_Table], in_turn: Split) -> Split:
+def _best_pipelined(tables: Sequence[_Table], in_turn: Split) -> Split:
     seconds, windows = [table.seconds for table in tables], [table.window for table in tables]
-    best, least, costs = in_turn, np.inf, {card: _summed_in_a_pair(tables[card]) for card in in_turn.order}
+    best, least, costs = in_turn, np.inf, {card: _summed_when_pipelined(tables[card]) for card in in_turn.order}
     even_stage = _cheapest({card: windows[card] for card in costs}, use_all=True).seconds / len(costs)
-    while (split := _cheapest(costs, use_all=True)).seconds + even_stage < least:
+    waits = 1 + _WINDOW.holds  # for the slowest stage
+    while (split := _cheapest(costs, use_all=True)).seconds + waits * even_stage < least:
         slowest, token = max(_picked(windows, *split[:2])), sum(_picked(seconds, *split[:2]))
-        if split.seconds + slowest < least:
-            best, least = split._replace(seconds=token), split.seconds + slowest
+        if (whole := split.seconds + waits * slowest) < least:
+            best, least = split._replace(seconds=token), whole
         costs = {card: np.where(windows[card] < slowest, cost, np.inf) for card, cost in costs.items()}
     return best
 
@@ -159,7 +161,7 @@ def _choose(tables: Sequence[_Table], use_all: bool) -> Split:
     if fastest.seconds == np.inf or not fastest.cuts:
         return fastest
     if not all(_picked(is_whole, fastest.order, fastest.cuts)):
-        return _best_in_pairs(tables, fastest)
+        return _best_pipelined(tables, fastest)
     paces = {card: np.where(is_whole[card], tables[card].headless, np.inf) / fastest.seconds for card in fastest.order}
     order, cuts, _ = _cheapest({card: pace**32 for card, pace in paces.items()}, use_all=True)
     even = Split(order, cuts, sum(_picked(seconds, order, cuts)))
@@ -200,6 +202,7 @@ def split_case(constants: Constants, case: Case, use_all: bool) -> Case:
     """The case with the cards, the order and the cuts that "auto" would take."""
     cards, pack, held = case.machine.cards, case.pack, case.held(constants)
     dense, experts = ((int(size),) * pack.layers for size in (held.layer, pack.expert_bytes))
-    load = Load(dense, experts, int(held.last), int(held.every), pack.experts, pack.used)
+    idle = max(0, int(held.last - case.read.last))
+    load = Load(dense, experts, int(held.last), int(held.every), pack.experts, pack.used, idle)
     order, cuts, _ = _remembered_split(cards, load, case.machine.pool_gbs, use_all, constants)
     return replace(case, machine=replace(case.machine, cards=tuple(cards[index] for index in order)), cuts=cuts)

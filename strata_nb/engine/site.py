@@ -90,9 +90,10 @@ class Survey:
         sizes = {name: each.data.nbytes for name, each in self.file.tensors.items() if "_exps" not in name}
         dense = [sum(size for name, size in sizes.items() if name.startswith(f"blk.{layer}.")) for layer in store.span]
         texts = tally.needed(Extent(min(context, POSITIONS_A_STEP))) // len(dense)
-        last = model.head.data.nbytes + bool(self.drafter) * max(dense)
+        last = model.head.data.nbytes + (idle := bool(self.drafter) * max(dense))
         every, experts = max(0, tally.allocated - sum(dense) - last), store.layer_sizes[: len(dense)].tolist()
-        return Load([size + texts for size in dense], experts, last, every, store.per_layer, model.config.experts_used)
+        held = [size + texts for size in dense]
+        return Load(held, experts, last, every, store.per_layer, model.config.experts_used, idle)
 
     def make_plan(self, layers: range, portion: Portion) -> Plan:
         self.store, self.stages = store_of(self.model, self.drafter, layers), portion.stages
