@@ -215,10 +215,11 @@ class Reporting(Room):
         outcome, routing = self.placement.read(self._collected % 2)
         (order, orders, refilled), timings = self._in_flight.popleft(), self._timings(routing.visits)
         self._collected += 1
-        sharing = self.sharing if order.is_decoding else self._chunk_sharing
-        has_rule = order.is_decoding or (orders["admit"] and sharing is not self.sharing)
-        if has_rule and self.cache.slots < self.cache.store.count:  # a full cache leaves nothing to share
-            sharing.follow(timings)
+        if self.cache.slots < self.cache.store.count:  # a full cache leaves nothing to share
+            if order.is_decoding:
+                self.sharing.follow(timings)
+            elif orders["admit"] and self._chunk_sharing is not self.sharing:
+                self._chunk_sharing.follow(timings)
         results = [
             Result(each.position, each.replay, each.rows, each.ended, list(each.tokens[0 : each.count]))
             for each in outcome.results[0 : order.window["texts"]]

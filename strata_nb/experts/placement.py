@@ -19,7 +19,6 @@ from ..ops.products import MOST_VISITS, courier
 # %% ../../nbs/experts/03_placement.ipynb #eb30573c
 MISS_COUNTS = np.arange(SIZES["SHARES"] + 1)  # beyond the last, the link's share is the same as there
 REPORTED_ROWS = SIZES["REPORTED_ROWS"]
-_VISIT = record_type("Visit")
 
 
 class Orders(NamedTuple):
@@ -67,7 +66,7 @@ class Placement:
         self.reports = [
             ReportBuffers(
                 device.mapped(("outcome", turn), ffi.sizeof("Outcome"), dtype=torch.uint8),
-                device.mapped(("visits", turn), MOST_VISITS * _VISIT.itemsize, dtype=torch.uint8),
+                device.mapped(("visits", turn), MOST_VISITS * ffi.sizeof("Visit"), dtype=torch.uint8),
                 device.mapped(("routing", turn), *self.routing.shape, dtype=torch.int16),
                 device.mapped(("resident", turn), store.count + 3, dtype=torch.bool),
             )
@@ -112,7 +111,8 @@ class Placement:
         """A finished window's `Outcome` and routing. The cache learns from them, for the window after next."""
         report = self.reports[turn]
         outcome = ffi.new("Outcome *", ffi.cast("Outcome *", report.outcome.data_ptr())[0])
-        visits = np.frombuffer(bytearray(report.visits.numpy()[: outcome.visits * _VISIT.itemsize]), _VISIT)
+        copied = bytearray(report.visits.numpy()[: outcome.visits * ffi.sizeof("Visit")])  # records are slow to copy
+        visits = np.frombuffer(copied, record_type("Visit"))
         experts = report.routing.numpy()[: len(visits), : visits["rows"].max()].copy()
         self.learn(turn, Routing(visits, experts), report.resident.numpy()[: self.cache.store.count].copy())
         return outcome, Routing(visits, experts)
